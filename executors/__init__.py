@@ -1,0 +1,1 @@
+"""The Flow's four stages, as Jina executors."""

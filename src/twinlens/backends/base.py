@@ -1,0 +1,60 @@
+"""The seam between twinlens and the hardware: arrays in, arrays out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinlens.model.spec import Precision, Tower
+
+if TYPE_CHECKING:
+    from twinlens.model import Model
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a tower runs."""
+
+    device: str
+    precision: Precision
+    threads: int
+    # The `backend_options` setting: knobs that only one runtime has.
+    options: Mapping[str, str] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    """One tower on one device."""
+
+    @property
+    def description(self) -> str:
+        """What really runs the tower, for the start-up report: "openvino:CPU int8"."""
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """The only sizes that `run` takes, ascending."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many calls of `run` make progress at once. More are safe, and wait."""
+
+    def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
+        """Turn uint8 [n, size, size, 3] pixels, or int32 [n, context_length] token ids, into [n, dimensions].
+
+        `alone` says that no other work is waiting, so the call may spread over the whole device.
+        """
+
+    def close(self) -> None: ...
+
+
+class Runtime(Protocol):
+    """What each back end's module defines. Native code loads on first use, never on import."""
+
+    def check(self, device: str) -> None:
+        """Raise a SETUP error, with the reason and the fix, unless the device can be used."""
+
+    def precisions(self, device: str) -> tuple[Precision, ...]:
+        """The precisions that the device runs, the most exact first."""
+
+    def open_backend(self, model: "Model", tower: Tower, placement: Placement) -> Backend: ...

@@ -1,0 +1,1 @@
+"""The Flow's front: gRPC and HTTP, auth, limits, admission and routing."""

@@ -1,0 +1,1 @@
+"""Users' images and texts, turned into what the towers take."""
