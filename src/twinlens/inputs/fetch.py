@@ -1,0 +1,140 @@
+"""Downloads images, from the hosts that the operator allows and no others."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import aiohttp
+from yarl import URL
+
+from twinlens.errors import Code, ServiceError
+
+MAX_REDIRECTS = 5
+_REDIRECTS = {301, 302, 303, 307, 308}
+_HOST_RULE = re.compile(r"(?P<wildcard>\*\.)?(?P<authority>([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?)")
+
+
+@dataclass(frozen=True)
+class _HostRule:
+    host: str
+    port: int | None
+    wildcard: bool
+
+    @classmethod
+    def parse(cls, entry: str) -> "_HostRule":
+        match = _HOST_RULE.fullmatch(entry)
+        url = _http_url(f"http://{match['authority']}") if match else None
+        if match is None or url is None:
+            raise ServiceError(
+                Code.SETUP, f"allow_hosts entry {entry!r} must look like host, host:port or *.example.com"
+            )
+        return cls(_host(url), url.explicit_port, bool(match["wildcard"]))
+
+    def allows(self, url: URL) -> bool:
+        host = _host(url)
+        named = host.endswith(f".{self.host}") if self.wildcard else host == self.host
+        return named and self.port in (None, url.port)
+
+
+class ImageFetcher:
+    """Fetches http(s) URLs. `max_bytes` and `timeout` (seconds) cap each fetch, redirects included."""
+
+    def __init__(self, allowed_hosts: Sequence[str], max_bytes: int, timeout: float) -> None:
+        self._rules = [_HostRule.parse(entry) for entry in allowed_hosts]
+        self._max_bytes = max_bytes
+        self._timeout = timeout
+        self._session: aiohttp.ClientSession | None = None
+
+    async def fetch(self, url: str) -> bytes:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._follow(url)
+        except TimeoutError:
+            raise ServiceError(
+                Code.INVALID, f"the image URL did not finish downloading in {self._timeout:g} s"
+            ) from None
+        except (aiohttp.ClientError, ValueError) as error:
+            # The library's own message can hold the whole URL, with a signature or password in it.
+            raise ServiceError(Code.INVALID, f"cannot fetch the image URL: {_cause(error)}") from None
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+            self._session = None
+
+    async def _follow(self, address: str) -> bytes:
+        url = self._allowed(address, "the image URL")
+        for _ in range(MAX_REDIRECTS + 1):
+            async with self._open_session().get(url, allow_redirects=False) as response:
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    return await self._read(response)
+                target = url.join(URL(response.headers["Location"], encoded=True))
+            url = self._allowed(str(target), "the image URL's redirect")
+        raise ServiceError(Code.INVALID, f"the image URL redirects more than {MAX_REDIRECTS} times")
+
+    def _allowed(self, address: str, subject: str) -> URL:
+        url = _http_url(address)
+        if url is None:
+            raise ServiceError(
+                Code.INVALID,
+                f"{subject} is not an http(s) address, and the server opens no paths: "
+                "send the image's bytes or a data URI",
+            )
+        if not any(rule.allows(url) for rule in self._rules):
+            raise ServiceError(
+                Code.INVALID,
+                f"{subject} names a host that the server may not fetch from, {url.host_port_subcomponent!r:.300}: "
+                "the allow_hosts setting enables it",
+            )
+        return url
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        if response.status != 200:
+            raise ServiceError(Code.INVALID, f"the image URL answered with HTTP status {response.status}")
+        self._check_size(response.content_length or 0)
+        body = bytearray()
+        async for chunk in response.content.iter_any():
+            body += chunk
+            self._check_size(len(body))
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise ServiceError(
+                Code.TOO_LARGE, f"the image URL holds more than the limit of {self._max_bytes:,} bytes"
+            )
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        # Made on first use, because a session belongs to the event loop that is running.
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers={"Accept-Encoding": "identity", "User-Agent": "twinlens"},
+                timeout=aiohttp.ClientTimeout(),
+            )
+        return self._session
+
+
+def _http_url(address: str) -> URL | None:
+    try:
+        url = URL(address)
+    except ValueError:
+        return None
+    return url if url.scheme in ("http", "https") and url.raw_host else None
+
+
+def _host(url: URL) -> str:
+    return (url.raw_host or "").removesuffix(".")
+
+
+def _cause(error: Exception) -> str:
+    match error:
+        case aiohttp.ClientSSLError():
+            return "the host's TLS handshake or certificate failed"
+        case aiohttp.ClientConnectorError():
+            return "no connection to its host"
+        case aiohttp.ClientPayloadError():
+            return "the download broke off or is damaged"
+        case _:
+            return "its host gave no valid HTTP answer"

@@ -1,0 +1,28 @@
+"""Data URIs (RFC 2397)."""
+
+import base64
+import binascii
+from urllib.parse import unquote_to_bytes
+
+from twinlens.errors import Code, ServiceError
+
+
+def is_data_uri(uri: str) -> bool:
+    return uri[:5].lower() == "data:"
+
+
+def decode_data_uri(uri: str) -> bytes:
+    """The bytes in a data URI. Its media type is ignored: an image is known by its bytes."""
+    header, comma, payload = uri.partition(",")
+    if not (is_data_uri(header) and comma):
+        raise ServiceError(Code.INVALID, "not a data URI: expected data:<media type>;base64,<data>")
+    # JSON can carry a lone surrogate, which UTF-8 proper refuses.
+    data = unquote_to_bytes(payload.encode(errors="surrogatepass"))
+    if not header.lower().endswith(";base64"):
+        return data
+    # As in a browser, line breaks and missing padding are fine.
+    data = b"".join(data.split()).rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
+    except binascii.Error:
+        raise ServiceError(Code.INVALID, "the data URI does not hold valid base64") from None
