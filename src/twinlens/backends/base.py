@@ -22,6 +22,8 @@ class Placement:
     threads: int
     # The `backend_options` setting: knobs that only one runtime has.
     options: Mapping[str, str] = field(default_factory=dict)
+    # Opened only to be measured, so nothing that is compiled for it is worth storing.
+    trial: bool = False
 
 
 class Backend(Protocol):

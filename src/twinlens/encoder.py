@@ -1,0 +1,124 @@
+"""Pixels and token ids to unit vectors, on one device."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinlens.backends import Backend, BackendSpec, Placement, load_runtime
+from twinlens.errors import Code, ServiceError
+from twinlens.model import Model
+from twinlens.model.failure import as_setup_error
+from twinlens.model.feed import text_lengths
+from twinlens.model.spec import TOWERS, Precision, Tower
+
+# No vector that is served may lie further than this cosine from fp32.
+LEAST_AGREEMENT = 0.99
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A back end, and each tower's precision on it."""
+
+    backend: BackendSpec
+    precisions: Mapping[Tower, Precision]
+
+
+class Encoder:
+    """Safe to call from many threads. No item's vector depends on the others in its batch."""
+
+    def __init__(self, model: Model, backends: Mapping[Tower, Backend]) -> None:
+        self._model = model
+        self._backends = dict(backends)
+
+    @classmethod
+    def open(
+        cls,
+        model: Model,
+        choice: Choice,
+        *,
+        threads: int,
+        towers: tuple[Tower, ...] = TOWERS,
+        options: Mapping[str, str] | None = None,
+        trial: bool = False,
+    ) -> Self:
+        """Open the towers, warm them up, and refuse to go on unless they give the reference vectors."""
+        with ExitStack() as opened, as_setup_error(f"{choice.backend} cannot run {model.spec.name}"):
+            runtime, device = load_runtime(choice.backend.runtime), choice.backend.device
+            runtime.check(device)
+            backends = {}
+            for tower in towers:
+                placement = Placement(device, choice.precisions[tower], threads, options or {}, trial)
+                backends[tower] = runtime.open_backend(model, tower, placement)
+                opened.callback(backends[tower].close)
+            encoder = cls(model, backends)
+            for tower in towers:
+                encoder._verify(tower)
+            opened.pop_all()
+        return encoder
+
+    @property
+    def description(self) -> str:
+        descriptions = {tower: backend.description for tower, backend in self._backends.items()}
+        if len(set(descriptions.values())) == 1:
+            return descriptions.popitem()[1]
+        return ", ".join(f"{description} for {tower}s" for tower, description in descriptions.items())
+
+    @property
+    def concurrency(self) -> int:
+        """How many calls of `encode`, over both towers, are worth running at once."""
+        return max(backend.concurrency for backend in self._backends.values())
+
+    def batch_size(self, tower: Tower) -> int:
+        """The batch that gives the most throughput. Larger ones are cut."""
+        return self._backend(tower).batch_sizes[-1]
+
+    def encode(self, tower: Tower, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
+        """Turn uint8 [n, size, size, 3] pixels or int32 [n, context_length] ids into [n, dimensions].
+
+        `alone` says that nothing else is waiting, so the call may take the whole device.
+        """
+        backend, spec = self._backend(tower), self._model.spec
+        order = np.arange(len(batch))
+        if tower == "text" and spec.text.trimmable:  # a piece runs as far as its longest text
+            order = np.argsort(text_lengths(batch, spec.text), kind="stable")
+
+        vectors = np.empty((len(batch), spec.dimensions), np.float32)
+        for start in range(0, len(batch), backend.batch_sizes[-1]):
+            piece = order[start : start + backend.batch_sizes[-1]]
+            size = next(size for size in backend.batch_sizes if size >= len(piece))
+            vectors[piece] = backend.run(batch[np.resize(piece, size)], alone=alone)[: len(piece)]
+
+        norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not (np.isfinite(norms) & (norms > 0)).all():
+            raise ServiceError(
+                Code.UNAVAILABLE, f"{backend.description} gave a vector that is zero or not finite"
+            )
+        return vectors / norms
+
+    def close(self) -> None:
+        while self._backends:
+            self._backends.popitem()[1].close()
+
+    def _backend(self, tower: Tower) -> Backend:
+        if tower not in self._backends:
+            raise ServiceError(Code.INVALID, f"the {tower} tower is not loaded")
+        return self._backends[tower]
+
+    def _verify(self, tower: Tower) -> None:
+        """A back end may have one path for a lone call and another for a busy device: run both."""
+        reference, description = self._model.reference(tower), self._backends[tower].description
+        for index, alone in enumerate((False, True)):
+            try:
+                vector = self.encode(tower, reference.inputs[index : index + 1], alone=alone)[0]
+            except ServiceError as error:
+                raise ServiceError(Code.SETUP, f"{error}; choose another precision or back end") from error
+            if (cosine := vector @ reference.vectors[index]) < LEAST_AGREEMENT:
+                raise ServiceError(
+                    Code.SETUP,
+                    f"{description} disagrees with the model's reference {tower} vectors "
+                    f"(cosine {cosine:.4f}); choose another precision or back end",
+                )

@@ -1,0 +1,75 @@
+"""Fills a model's cache entries. Only a cold cache imports this."""
+
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from twinlens import probes
+from twinlens.inputs.images import ImagePreprocessor
+from twinlens.inputs.texts import TextPreprocessor
+from twinlens.model.feed import TOKEN_TABLE, Feed
+from twinlens.model.graph import Graph, attribute, dimensions, port
+from twinlens.model.readers import Reader
+from twinlens.model.spec import TOWERS, ModelSpec, Tower
+
+log = logging.getLogger(__name__)
+
+
+def build_model(reader: Reader, source: Path, spec: ModelSpec, folder: Path) -> None:
+    log.info("Building the graphs of %s", spec.name)
+    (folder / "spec.json").write_text(json.dumps(asdict(spec)))
+    (folder / "tokenizer.json").write_bytes(reader.read_tokenizer(source))
+    for tower in TOWERS:
+        graph = reader.read_graph(source, tower, spec)
+        if tower == "text":
+            _lift_token_table(graph, folder / TOKEN_TABLE)
+        graph.save(folder / f"{tower}.onnx")
+        del graph
+        _write_reference(spec, tower, folder)
+
+
+def _lift_token_table(graph: Graph, path: Path) -> None:
+    """Make the tokens' embeddings an input. Their table can outweigh the tower, and few rows are read."""
+    ids = {"ids"}
+    for node in graph.nodes:
+        if node.op_type in ("Cast", "Identity") and node.input[0] in ids:
+            ids.add(node.output[0])
+        elif node.op_type == "Gather" and node.input[1] in ids and attribute(node, "axis", 0) == 0:
+            table = graph.weights.get(node.input[0])
+            if table is not None and table.ndim == 2 and table.dtype == np.float32:
+                np.save(path, np.ascontiguousarray(table))
+                graph.inputs.append(
+                    port("embeddings", np.float32, *dimensions(graph.inputs[0]), table.shape[1])
+                )
+                node.op_type, node.input[:] = "Identity", ["embeddings"]
+                node.ClearField("attribute")
+                return
+
+
+def _write_reference(spec: ModelSpec, tower: Tower, folder: Path) -> None:
+    import onnxruntime
+
+    if tower == "image":
+        images = ImagePreprocessor(spec.image)
+        inputs = np.stack([images.from_bytes(photo.read_bytes()) for photo in probes.PHOTOS])
+    else:
+        texts = TextPreprocessor(spec.text, folder / "tokenizer.json")
+        inputs = np.stack([texts.tokenize(text).ids for text in probes.TEXTS])
+    session = onnxruntime.InferenceSession(folder / f"{tower}.onnx", providers=["CPUExecutionProvider"])
+    feed = Feed(folder, spec.text, {value.name: value.shape for value in session.get_inputs()})
+    copies = feed.fixed_batch or 1
+    vectors = np.stack([session.run(None, feed(np.stack([item] * copies)))[0][0] for item in inputs])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    np.savez(folder / f"{tower}.reference.npz", inputs=inputs, vectors=vectors)
+
+
+def build_narrow(exact: Path, precision: str, path: Path) -> None:
+    from twinlens.model.int8 import quantize
+
+    log.info("Converting the %s tower to %s", exact.stem, precision)
+    graph = Graph.load(exact, prefix=precision)
+    quantize(graph)
+    graph.save(path)

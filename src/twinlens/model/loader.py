@@ -1,0 +1,75 @@
+"""Finds a model in the cache, or downloads and builds it."""
+
+import hashlib
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from twinlens.model import cache, hub
+from twinlens.model.failure import as_setup_error
+from twinlens.model.model import Model
+from twinlens.model.readers import find_layout
+from twinlens.model.spec import ImageSpec, ModelSpec, Resize, TextSpec
+
+
+def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> Model:
+    """`name` is a local folder or a hub id. `resize` overrides the checkpoint's way of making squares."""
+    root = cache_dir.expanduser().resolve() / cache.FORMAT
+    local = Path(name).expanduser()
+    if name and local.is_dir():
+        source = local.resolve()
+        note = root / "names" / cache.digest(str(source), _stamps(name, source))
+    else:
+        source = root / "checkpoints" / name.replace("/", "--").replace("..", "--")
+        note = root / "names" / cache.digest(name)
+        if not cache.recall(note) or not cache.is_whole(root / "models" / cache.recall(note)):
+            hub.download(name, source)
+
+    key = cache.recall(note)
+    if not key or not cache.is_whole(root / "models" / key):
+        key = _build(name, source, root / "models")
+        cache.remember(note, key)
+    folder = root / "models" / key
+    return Model(_read_spec(name, folder, resize), source, folder)
+
+
+def _files(folder: Path) -> list[str]:
+    # No layout is deeper than this, and a wrong folder may be huge.
+    paths = (path for depth in range(4) for path in folder.glob("*/" * depth + "*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def _stamps(name: str, folder: Path) -> list[tuple[str, int, int]]:
+    """Changes whenever the content may have, and costs no reading."""
+    files = _files(folder)
+    stats = {file: (folder / file).stat() for file in find_layout(name, files).select(files)}
+    return [(file, stat.st_size, stat.st_ctime_ns) for file, stat in stats.items()]
+
+
+def _build(name: str, source: Path, models: Path) -> str:
+    """Make sure that the checkpoint is built, and return the key of its content."""
+    files = _files(source)
+    layout = find_layout(name, files)
+
+    def build(draft: Path) -> None:
+        from twinlens.model.build import build_model
+
+        spec = replace(layout.reader.read_spec(source), name=name)
+        build_model(layout.reader, source, spec, draft)
+
+    with as_setup_error(f"cannot read the model in {source}"):
+        key = cache.digest({file: _hash(source / file) for file in layout.select(files)})
+        cache.ensure(models / key, build)
+    return key
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_spec(name: str, folder: Path, resize: Resize | None) -> ModelSpec:
+    stored = cache.recall(folder / "spec.json")
+    image = ImageSpec(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored["image"].items()})  # type: ignore[arg-type]
+    image, text = replace(image, resize=resize or image.resize), TextSpec(**stored["text"])
+    fingerprint = cache.digest(folder.name, asdict(image), asdict(text))
+    return ModelSpec(**stored | {"name": name, "image": image, "text": text, "fingerprint": fingerprint})

@@ -1,0 +1,68 @@
+"""The folder layouts that twinlens can serve. A new one is a module here and a row in `LAYOUTS`."""
+
+import importlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, cast
+
+from twinlens.errors import Code, ServiceError
+from twinlens.model.spec import ModelSpec, Tower
+
+if TYPE_CHECKING:
+    from twinlens.model.graph import Graph
+
+
+class Reader(Protocol):
+    """What each layout's module defines."""
+
+    def read_spec(self, folder: Path) -> ModelSpec:
+        """The loader fills in the name and the fingerprint."""
+
+    def read_tokenizer(self, folder: Path) -> bytes:
+        """The content of a tokenizer.json."""
+
+    def read_graph(self, folder: Path, tower: Tower, spec: ModelSpec) -> "Graph":
+        """The tower in fp32, with one output [batch, dimensions] and one input.
+
+        That is `pixels`, uint8 [batch, size, size, 3], or `ids`, int32 [batch, length]. The batch may be
+        fixed. The length is the context length, or free if the text is trimmable.
+        """
+
+
+@dataclass(frozen=True)
+class Layout:
+    module: str
+    # Patterns of paths in the folder. Together they name all that is downloaded and fingerprinted.
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+    @property
+    def reader(self) -> Reader:
+        return cast(Reader, importlib.import_module(f"{__name__}.{self.module}"))
+
+    def select(self, files: Collection[str]) -> list[str]:
+        patterns = self.required + self.optional
+        return sorted(file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns))
+
+    def missing(self, files: Collection[str]) -> list[str]:
+        return [pattern for pattern in self.required if not any(fnmatchcase(f, pattern) for f in files)]
+
+
+LAYOUTS = (
+    Layout(
+        "huggingface",
+        required=("config.json", "model*.safetensors", "p*rocessor_config.json", "tokenizer.json"),
+        optional=("tokenizer_config.json",),
+    ),
+)
+
+
+def find_layout(name: str, files: Collection[str]) -> Layout:
+    nearest = min(LAYOUTS, key=lambda layout: len(layout.missing(files)) / len(layout.required))
+    if missing := nearest.missing(files):
+        raise ServiceError(
+            Code.SETUP, f"{name} is not a model that twinlens can serve: it lacks {', '.join(missing)}"
+        )
+    return nearest

@@ -1,0 +1,137 @@
+"""CLIP, SigLIP and SigLIP2 checkpoints as transformers saves them."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
+import numpy as np
+from safetensors import safe_open
+
+from twinlens.model.graph import Graph
+from twinlens.model.spec import ImageSpec, ModelSpec, TextSpec, Tower
+from twinlens.model.towers import ACTIVATIONS, Architecture, Array, TowerBuilder
+
+# A config leaves out whatever equals transformers' default.
+_CLIP = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "num_hidden_layers": 12}
+_SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "num_hidden_layers": 12}
+_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "clip": {
+        "vision": {**_CLIP, "num_attention_heads": 12, "image_size": 224},
+        "text": {**_CLIP, "num_attention_heads": 8, "max_position_embeddings": 77, "eos_token_id": 49407},
+        "processor": {
+            "resample": 3,
+            "do_center_crop": True,
+            "image_mean": (0.48145466, 0.4578275, 0.40821073),
+            "image_std": (0.26862954, 0.26130258, 0.27577711),
+        },
+    },
+    "siglip": {
+        "vision": {**_SIGLIP, "num_attention_heads": 12, "image_size": 224},
+        "text": {**_SIGLIP, "num_attention_heads": 12, "max_position_embeddings": 64},
+        "processor": {
+            "resample": 3,
+            "do_center_crop": False,
+            "image_mean": (0.5,) * 3,
+            "image_std": (0.5,) * 3,
+        },
+    },
+}
+_FILTERS: dict[int, Literal["nearest", "lanczos", "bilinear", "bicubic"]] = {
+    0: "nearest",
+    1: "lanczos",
+    2: "bilinear",
+    3: "bicubic",
+}
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    weight, clip = _weights(folder), _family(folder) == "clip"
+    length = _config(folder, "text")["max_position_embeddings"]
+    return ModelSpec(
+        name="",
+        dimensions=len(weight("text_projection.weight" if clip else "text_model.head.weight")),
+        image=_image_spec(folder),
+        text=TextSpec("clip", length, _end_id(folder), trimmable=True)
+        if clip
+        else TextSpec("siglip", length, _pad_id(folder)),
+        logit_scale=math.exp(weight("logit_scale").item()),
+        logit_bias=None if clip else weight("logit_bias").item(),
+        fingerprint="",
+    )
+
+
+def read_tokenizer(folder: Path) -> bytes:
+    return (folder / "tokenizer.json").read_bytes()
+
+
+def read_graph(folder: Path, tower: Tower, spec: ModelSpec) -> Graph:
+    config = _config(folder, "vision" if tower == "image" else "text")
+    if config["hidden_act"] not in ACTIVATIONS:
+        raise ValueError(f"the activation {config['hidden_act']} is not supported")
+    keys = ("num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps")
+    builder = TowerBuilder(_weights(folder), Architecture(*(config[key] for key in keys)))
+    if _family(folder) == "clip":
+        return builder.clip_image(spec) if tower == "image" else builder.clip_text(spec, spec.text.pad_id)
+    return builder.siglip_image(spec) if tower == "image" else builder.siglip_text(spec)
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _family(folder: Path) -> str:
+    family = _json(folder / "config.json").get("model_type")
+    if family not in _DEFAULTS:
+        raise ValueError(f"its model_type is {family}, not {' or '.join(_DEFAULTS)}")
+    return family
+
+
+def _config(folder: Path, part: str) -> dict[str, Any]:
+    config = _json(folder / "config.json")
+    # Early CLIP checkpoints keep the values that count under the second key.
+    given = config.get(f"{part}_config_dict") or config.get(f"{part}_config") or {}
+    return _DEFAULTS[_family(folder)][part] | given
+
+
+def _weights(folder: Path) -> Callable[[str], Array]:
+    files = [safe_open(path, "numpy") for path in sorted(folder.glob("model*.safetensors"))]
+    holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118  (not a dict)
+    return lambda name: holders[name].get_tensor(name).astype(np.float32, copy=False)
+
+
+def _image_spec(folder: Path) -> ImageSpec:
+    alone = folder / "preprocessor_config.json"
+    given = _json(alone) if alone.exists() else _json(folder / "processor_config.json")["image_processor"]
+    config = _DEFAULTS[_family(folder)]["processor"] | {k: v for k, v in given.items() if v is not None}
+    size = _config(folder, "vision")["image_size"]
+    resized = config.get("size", size)
+    short_side = resized if isinstance(resized, int) else resized.get("shortest_edge")
+    crop = config["do_center_crop"] and short_side
+    normalised = config.get("do_normalize", True)
+    return ImageSpec(
+        size=size,
+        resize="crop" if crop else "squash",
+        filter=_FILTERS[config["resample"]],
+        mean=tuple(config["image_mean"]) if normalised else (0.0, 0.0, 0.0),
+        std=tuple(config["image_std"]) if normalised else (1.0, 1.0, 1.0),
+        short_side=short_side if crop and short_side != size else None,
+    )
+
+
+def _special_ids(folder: Path) -> dict[str, int]:
+    return {token["content"]: token["id"] for token in _json(folder / "tokenizer.json")["added_tokens"]}
+
+
+def _pad_id(folder: Path) -> int:
+    # The model's config holds a stale default; the tokenizer's is what transformers pads with.
+    token = _json(folder / "tokenizer_config.json")["pad_token"]
+    return _special_ids(folder)[token if isinstance(token, str) else token["content"]]
+
+
+def _end_id(folder: Path) -> int:
+    end_id = _config(folder, "text")["eos_token_id"]
+    # Early configs say 2 by mistake. Their end token is the last in the vocabulary.
+    return max(_special_ids(folder).values()) if end_id == 2 else end_id
