@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -12,17 +13,18 @@ from twinlens.errors import Code, ServiceError
 
 MAX_REDIRECTS = 5
 _REDIRECTS = {301, 302, 303, 307, 308}
+_URL_CHARACTERS = "%:/?#[]@!$&'()*+,;="
 _HOST_RULE = re.compile(r"(?P<wildcard>\*\.)?(?P<authority>([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?)")
 
 
 @dataclass(frozen=True)
-class _HostRule:
+class HostRule:
     host: str
     port: int | None
     wildcard: bool
 
     @classmethod
-    def parse(cls, entry: str) -> "_HostRule":
+    def parse(cls, entry: str) -> "HostRule":
         match = _HOST_RULE.fullmatch(entry)
         url = _http_url(f"http://{match['authority']}") if match else None
         if match is None or url is None:
@@ -41,7 +43,7 @@ class ImageFetcher:
     """Fetches http(s) URLs. `max_bytes` and `timeout` (seconds) cap each fetch, redirects included."""
 
     def __init__(self, allowed_hosts: Sequence[str], max_bytes: int, timeout: float) -> None:
-        self._rules = [_HostRule.parse(entry) for entry in allowed_hosts]
+        self._rules = [HostRule.parse(entry) for entry in allowed_hosts]
         self._max_bytes = max_bytes
         self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
@@ -84,8 +86,8 @@ class ImageFetcher:
         if not any(rule.allows(url) for rule in self._rules):
             raise ServiceError(
                 Code.INVALID,
-                f"{subject} names a host that the server may not fetch from, {url.host_port_subcomponent!r:.300}: "
-                "the allow_hosts setting enables it",
+                f"{subject} names the host {url.host_port_subcomponent!r:.300}, which the server may not "
+                "fetch from: the allow_hosts setting enables it",
             )
         return url
 
@@ -121,7 +123,17 @@ def _http_url(address: str) -> URL | None:
         url = URL(address)
     except ValueError:
         return None
-    return url if url.scheme in ("http", "https") and url.raw_host else None
+    if url.scheme not in ("http", "https") or not url.raw_host:
+        return None
+    # Parsing rewrites escapes, which would break a signed URL: keep the path and query as written.
+    written = urlsplit(quote(address, safe=_URL_CHARACTERS, errors="replace"))
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority,
+        path=written.path,
+        query_string=written.query,
+        encoded=True,
+    )
 
 
 def _host(url: URL) -> str:

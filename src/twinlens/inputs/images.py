@@ -1,37 +1,163 @@
 """Images to the pixels that a model takes."""
 
+import contextlib
 import io
+import re
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from twinlens.errors import Code, ServiceError
+from twinlens.inputs import jpeg
+from twinlens.inputs.arrays import array_size, array_to_image
+from twinlens.inputs.colour import Colours
+from twinlens.inputs.formats import Format, identify
 from twinlens.inputs.limits import MAX_PIXELS
+from twinlens.inputs.orientation import Box, read_orientation
 from twinlens.model.spec import ImageSpec
+
+# Resizing needs memory for each row and column, however thin the picture is.
+MAX_SIDE = 100_000
+# A JPEG is decoded at 1/2, 1/4 or 1/8 scale while that leaves this many pixels, each way, for each of
+# the model's. With fewer, the cosine to a full decode falls below 0.999.
+_OVERSAMPLING = 4
+# The memory that one picture may take to decode, for each pixel of the limit.
+_BYTES_PER_ALLOWED_PIXEL = 6
+# Pictures that take more bytes than this are decoded one at a time.
+_HEAVY = 200_000_000
 
 
 class ImagePreprocessor:
+    """Gives a picture as a person sees it, as uint8 [size, size, 3]. Safe to share between threads."""
+
     def __init__(self, spec: ImageSpec, max_pixels: int = MAX_PIXELS) -> None:
         self._spec = spec
+        self._short_side = spec.size if spec.resize == "squash" else spec.short_side or spec.size
         self._max_pixels = max_pixels
+        self._max_memory = _BYTES_PER_ALLOWED_PIXEL * max(max_pixels, MAX_PIXELS)
+        self._heavy_turn = threading.Lock()
 
     def from_bytes(self, data: bytes) -> NDArray[np.uint8]:
-        try:
-            image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
-            return self._fit(ImageOps.exif_transpose(image))
-        except Exception:
-            raise ServiceError(Code.INVALID, "not an image, or a truncated or damaged one") from None
+        file_format = identify(data)
+        with _explained(file_format):
+            image = file_format.open(io.BytesIO(data))
+            size, drafted, memory = image.size, None, 0
+            self._check_size(size)
+            if isinstance(image, JpegImageFile):
+                memory = jpeg.coefficient_bytes(image, data)
+                drafted = jpeg.draft(image, data, self._short_side * _OVERSAMPLING)
+            elif isinstance(image, PngImageFile):
+                _scale_colour_key(image)
+            memory += image.width * image.height * file_format.bytes_per_pixel
+            with self._room_for(memory, file_format), contextlib.closing(image):
+                if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
+                    image.seek(1)
+                image.load()
+                return (
+                    self._fit(image, size, drafted) if drafted else self._fit(image, image.size, image.size)
+                )
 
     def from_array(self, array: NDArray[Any]) -> NDArray[np.uint8]:
-        try:
-            return self._fit(Image.fromarray(array if array.dtype == np.uint8 else np.uint8(array * 255 + 0.5)))
-        except Exception:
-            raise ServiceError(Code.INVALID, "an image array must be HxW, HxWx3 or HxWx4") from None
+        size = array_size(array)
+        self._check_size(size)
+        return self._fit(array_to_image(array), size, size)
 
-    def _fit(self, image: Image.Image) -> NDArray[np.uint8]:
-        size, resample = (self._spec.size,) * 2, Image.Resampling[self._spec.filter.upper()]
-        image = image.convert("RGB")
-        squash = self._spec.resize == "squash"
-        return np.array(image.resize(size, resample) if squash else ImageOps.fit(image, size, resample))
+    def _check_size(self, size: tuple[int, int]) -> None:
+        width, height = size
+        if width * height > self._max_pixels:
+            limit = f"{self._max_pixels:,} pixels (the max_pixels setting)"
+        elif max(size) > MAX_SIDE:
+            limit = f"{MAX_SIDE:,} pixels a side"
+        else:
+            return
+        raise ServiceError(Code.TOO_LARGE, f"the image is {width}x{height}, over the limit of {limit}")
+
+    def _room_for(self, memory: int, file_format: Format) -> contextlib.AbstractContextManager[object]:
+        if memory > self._max_memory:
+            raise ServiceError(
+                Code.TOO_LARGE,
+                f"the {file_format.name} image would take {memory / 1e6:,.0f} MB to decode, over the limit "
+                f"of {self._max_memory / 1e6:,.0f} MB (which grows with the max_pixels setting)",
+            )
+        return self._heavy_turn if memory > _HEAVY else contextlib.nullcontext()
+
+    def _fit(
+        self, image: Image.Image, full_size: tuple[int, int], extent: tuple[float, float]
+    ) -> NDArray[np.uint8]:
+        """`extent` is the picture's size in the pixels of `image`, whose last ones may be partly outside."""
+        # Turning comes last, when there is little left to turn.
+        orientation, colours = read_orientation(image), Colours(image)
+        left, top, right, bottom = orientation.stored_box(self._view(*orientation.upright_size(full_size)))
+        box = (left * extent[0], top * extent[1], right * extent[0], bottom * extent[1])
+        return np.array(orientation.upright(colours.to_srgb(self._resize(image, colours, box))))
+
+    def _view(self, width: int, height: int) -> Box:
+        """The part of the picture that the model sees, in fractions of its sides.
+
+        Resizing just this box equals resizing and then cropping, which would blow a thin strip up.
+        """
+        spec = self._spec
+        if spec.resize == "squash":
+            return (0, 0, 1, 1)
+
+        def span(side: int) -> tuple[float, float]:
+            resized = self._short_side * side // min(width, height)
+            margin = (resized - spec.size) / 2
+            start = int(margin) if spec.crop_rounding == "floor" else round(margin)
+            return start / resized, (start + spec.size) / resized
+
+        (left, right), (top, bottom) = span(width), span(height)
+        return left, top, right, bottom
+
+    def _resize(self, image: Image.Image, colours: Colours, box: Box) -> Image.Image:
+        size, resample = self._spec.size, Image.Resampling[self._spec.filter.upper()]
+        if colours.is_flat and self._spec.resize == "squash":
+            return image.resize((size, size), resample, box)
+        # Across, a strip at a time, and then down. Given a box, Pillow may take the other order,
+        # which differs by several levels from resizing the whole picture.
+        left, top, right, bottom = box
+        narrow = Image.new(colours.flat_mode, (size, image.height))
+        for row, strip in colours.flat_strips():
+            narrow.paste(
+                strip.resize((size, strip.height), resample, (left, 0, right, strip.height)), (0, row)
+            )
+        return narrow.resize((size, size), resample, (0, top, size, bottom))
+
+
+@contextlib.contextmanager
+def _explained(file_format: Format) -> Iterator[None]:
+    """Decoders fail with any type of exception, and their messages can quote the file."""
+    try:
+        yield
+    except ServiceError:
+        raise
+    except (MemoryError, Image.DecompressionBombError):
+        raise ServiceError(
+            Code.TOO_LARGE, f"the {file_format.name} image has too many pixels to decode"
+        ) from None
+    except Exception as error:
+        if re.search("truncated|end of file", str(error), re.IGNORECASE):
+            cause = "is truncated"
+        elif re.search("unsupported|unknown (pixel|data)|cannot handle", str(error), re.IGNORECASE):
+            cause = "is damaged, or uses an unsupported compression or pixel layout"
+        else:
+            cause = "is truncated or damaged"
+        raise ServiceError(Code.INVALID, f"the {file_format.name} file {cause}") from None
+
+
+def _scale_colour_key(image: PngImageFile) -> None:
+    """Pillow brings samples to 8 bits, but leaves the transparent colour at the file's depth."""
+    key = image.info.get("transparency")
+    match image.tile[0].args, key:
+        case "RGB;16B", tuple():
+            image.info["transparency"] = tuple(sample >> 8 for sample in key)
+        case "L;2", int() if key < 4:
+            image.info["transparency"] = key * 85
+        case "L;4", int() if key < 16:
+            image.info["transparency"] = key * 17

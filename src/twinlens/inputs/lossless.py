@@ -2,10 +2,53 @@
 
 import io
 
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from twinlens.errors import Code, ServiceError
+from twinlens.inputs.orientation import read_orientation
+
+_TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
+# Modes that no file holds.
+_STAND_INS = {"HSV": "RGB", "La": "LA", "PA": "RGBA", "RGBX": "RGB", "RGBa": "RGBA", "YCbCr": "RGB"}
 
 
 def pil_to_bytes(image: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1, exif=image.getexif())
-    return buffer.getvalue()
+    """The current frame without loss, with its orientation, profile and transparency and nothing else."""
+    if 0 in image.size:
+        raise ServiceError(Code.INVALID, "the image has no pixels")
+    try:
+        return _untouched_jpeg(image) or _encode(image)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ServiceError(Code.INVALID, f"cannot read the Pillow image: {error}") from None
+
+
+def _untouched_jpeg(image: Image.Image) -> bytes | None:
+    """The file behind an opened JPEG that was never decoded: far smaller than its pixels, and ready."""
+    if not (isinstance(image, JpegImageFile) and image.tile and image.fp and image.tell() == 0):
+        return None
+    image.fp.seek(0)
+    data = image.fp.read()
+    return data if _header(JpegImageFile(io.BytesIO(data))) == _header(image) else None
+
+
+def _header(image: Image.Image) -> tuple[object, ...]:
+    return image.size, image.mode, read_orientation(image), image.info.get("icc_profile")
+
+
+def _encode(image: Image.Image) -> bytes:
+    image.load()
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = read_orientation(image).tag
+    profile = image.info.get("icc_profile")
+    if image.mode == "I;16N":
+        image = Image.frombytes("I;16", image.size, image.tobytes(), "raw", "I;16N")
+    elif image.mode in _STAND_INS:
+        image = image.convert(_STAND_INS[image.mode])
+    file = io.BytesIO()
+    if image.mode in _TIFF_MODES:
+        # The copy sheds the tags of a TIFF file that the image came from.
+        image.copy().save(file, "TIFF", compression="raw", exif=exif, icc_profile=profile)
+    else:
+        image.save(file, "PNG", compress_level=1, exif=exif, icc_profile=profile)
+    return file.getvalue()

@@ -1,0 +1,81 @@
+"""The file formats that are read: how each is recognised, opened, and what decoding it costs."""
+
+import io
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from PIL import (
+    AvifImagePlugin,
+    BmpImagePlugin,
+    GifImagePlugin,
+    JpegImagePlugin,
+    PngImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
+from PIL.ImageFile import ImageFile
+from pillow_heif import HeifImageFile
+
+from twinlens.errors import Code, ServiceError
+
+
+class Format(NamedTuple):
+    name: str
+    signature: bytes  # a pattern for the start of the file
+    # Reads the header only. Image.open is not used: its pixel limit belongs to the whole process.
+    open: Callable[[io.BytesIO], ImageFile]
+    bytes_per_pixel: int  # measured peak while decoding
+
+
+def _open_avif(file: io.BytesIO) -> ImageFile:
+    try:
+        return AvifImagePlugin.AvifImageFile(file)
+    except (SyntaxError, ValueError, RuntimeError):
+        # Damaged EXIF stops the decoder, so rename that item. The orientation is stored elsewhere.
+        return AvifImagePlugin.AvifImageFile(io.BytesIO(file.getvalue().replace(b"\0Exif", b"\0skip", 1)))
+
+
+# The first brand and the version, then the other brands, are four bytes each.
+_BRAND = rb"....ftyp(?:....){0,10}"
+
+_FORMATS = (
+    Format("JPEG", rb"\xff\xd8\xff", JpegImagePlugin.JpegImageFile, 4),
+    Format("PNG", rb"\x89PNG\r\n\x1a\n", PngImagePlugin.PngImageFile, 4),
+    Format("WebP", rb"RIFF....WEBP", WebPImagePlugin.WebPImageFile, 16),
+    Format("AVIF", _BRAND + rb"avi[fs]", _open_avif, 12),
+    Format("HEIC", _BRAND + rb"(?:hei[cxms]|hev[cxms]|mif1|msf1)", HeifImageFile, 7),
+    Format("TIFF", rb"II[*+]\0|MM\0[*+]", TiffImagePlugin.TiffImageFile, 8),
+    Format("BMP", rb"BM.{13}\0\0\0", BmpImagePlugin.BmpImageFile, 4),
+    Format("GIF", rb"GIF8[79]a", GifImagePlugin.GifImageFile, 4),
+)
+
+_UNSUPPORTED = {
+    "PDF": rb"%PDF",
+    "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "HTML": rb"(?i)\s*<(?:!doctype )?html",
+    "SVG": rb".{0,5}<.*<svg|\s*<svg",
+    "JPEG XL": rb"\xff\x0a|....JXL ",
+    "JPEG 2000": rb"\xff\x4f\xff\x51|....jP  ",
+    "Photoshop": rb"8BPS",
+    "ICO": rb"\0\0\x01\0[^\0]\0",
+    "Netpbm": rb"P[1-7]\s",
+    "OpenEXR": rb"v/1\x01",
+    "camera raw": rb"....ftypcrx |FUJIFILMCCD|IIR[OS]|IIU\0",
+    "video": rb"....ftyp|RIFF....AVI |\x1aE\xdf\xa3",
+}
+
+
+def identify(data: bytes) -> Format:
+    if not data:
+        raise ServiceError(Code.INVALID, "the image is empty (0 bytes)")
+    start = data[:512]
+    for candidate in _FORMATS:
+        if re.match(candidate.signature, start, re.DOTALL):
+            return candidate
+    cause = "not an image"
+    for name, signature in _UNSUPPORTED.items():
+        if re.match(signature, start, re.DOTALL):
+            cause = f"unsupported format ({name})"
+            break
+    raise ServiceError(Code.INVALID, f"{cause}: send one of {', '.join(known.name for known in _FORMATS)}")

@@ -1,0 +1,159 @@
+import string
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from twinlens.errors import Code, ServiceError
+from twinlens.inputs.texts import TextPreprocessor
+from twinlens.model.spec import TextSpec
+
+PAD, START, END, UNKNOWN = range(4)
+SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
+LENGTH = 24
+CLEANS = ["clip", "siglip", "whitespace", "none"]
+
+
+def save(tokenizer, folder):
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", START), ("</s>", END)]
+    )
+    tokenizer.enable_padding(length=50, pad_id=UNKNOWN)
+    tokenizer.enable_truncation(5, direction="left")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder / "tokenizer.json"
+
+
+@pytest.fixture(scope="module")
+def preprocessors(tmp_path_factory):
+    """Each clean-up, on a tokenizer whose ids are UTF-8 bytes plus 4, so that they can be read back."""
+    pieces = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)]
+    model = models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True)
+    path = save(Tokenizer(model), tmp_path_factory.mktemp("bytes"))
+    return {clean: TextPreprocessor(TextSpec(clean, LENGTH, PAD), path) for clean in CLEANS}
+
+
+def expected_ids(text):
+    ids = [START, *(byte + 4 for byte in text.encode()[: LENGTH - 2]), END]
+    return ids + [PAD] * (LENGTH - len(ids))
+
+
+@pytest.mark.parametrize(
+    ("clean", "text", "cleaned"),
+    [
+        ("clip", "  A\n\tCat!  ", "a cat!"),
+        ("clip", "CafÃ© &amp;amp; <b>", "café & <b>"),
+        ("clip", "\u201cHi\u201d", '"hi"'),
+        ("whitespace", " A &lt;  CafÃ©", "A < Café"),
+        ("siglip", " Tabby_Cat, (it's)  - OK? ", "tabby cat its ok"),
+        ("siglip", "КОТ。猫 🐈", "кот。猫 🐈"),
+        ("siglip", "?", ""),
+        ("none", " A_b,  &amp;", " A_b,  &amp;"),
+        ("none", "a</s><pad>", "a</s><pad>"),
+        ("none", "cut \ud83d", "cut \ufffd"),
+        ("none", "a\0b", "a\0b"),
+    ],
+)
+def test_clean_up(preprocessors, clean, text, cleaned):
+    tokens = preprocessors[clean].tokenize(text)
+    assert tokens.ids.dtype == np.int32
+    assert tokens.ids.tolist() == expected_ids(cleaned)
+    assert (tokens.count, tokens.truncated) == (len(cleaned.encode()) + 2, False)
+
+
+@pytest.mark.parametrize("text", ["", " \t\n", "\u3000\xa0", " " * 5000], ids=len)
+@pytest.mark.parametrize("clean", CLEANS)
+def test_a_blank_text_is_refused(preprocessors, clean, text):
+    with pytest.raises(ServiceError, match="empty") as refusal:
+        preprocessors[clean].tokenize(text)
+    assert refusal.value.code == Code.INVALID
+
+
+@pytest.mark.parametrize("length", [LENGTH - 2, LENGTH - 1, 10**6])
+@pytest.mark.parametrize("clean", CLEANS)
+def test_an_overlong_text_keeps_its_end_token_and_is_reported(preprocessors, clean, length):
+    tokens = preprocessors[clean].tokenize("a" * length)
+    assert tokens.ids.tolist() == expected_ids("a" * length)
+    assert (tokens.count, tokens.truncated) == (LENGTH, length > LENGTH - 2)
+
+
+@pytest.mark.parametrize(("clean", "filler"), [("clip", " \n"), ("siglip", " \n"), ("siglip", "._ ")])
+def test_words_far_apart_are_all_kept(preprocessors, clean, filler):
+    tokens = preprocessors[clean].tokenize((filler * 50_000).join(["", "a", "cat", ""]))
+    assert tokens.ids.tolist() == expected_ids("a cat")
+    assert not tokens.truncated
+
+
+@pytest.mark.parametrize("unit", ["word ", "猫", "a" + " " * 999], ids=len)
+@pytest.mark.parametrize("clean", CLEANS)
+def test_only_the_start_of_an_overlong_text_is_cleaned_and_tokenized(preprocessors, clean, unit, monkeypatch):
+    preprocessor, lengths = preprocessors[clean], []
+    real = preprocessor._clean
+    monkeypatch.setattr(preprocessor, "_clean", lambda text: lengths.append(len(text)) or real(text))
+    assert preprocessor.tokenize(unit * (10**6 // len(unit))).truncated
+    assert sum(lengths) in range(1, 1000)
+
+
+def siglip_clean(text):
+    kept = [character for character in text.replace("_", " ") if character not in string.punctuation]
+    return " ".join("".join(kept).lower().split())
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.tuples(st.text("aB猫 \n._", max_size=3), st.sampled_from([1, 2, 400, 900])), max_size=8))
+def test_reading_only_the_start_equals_cleaning_the_whole(preprocessors, runs):
+    text = "".join(unit * count for unit, count in runs) + "z"
+    tokens = preprocessors["siglip"].tokenize(text)
+    assert tokens.ids.tolist() == expected_ids(siglip_clean(text))
+    assert tokens.truncated == (len(siglip_clean(text).encode()) > LENGTH - 2)
+
+
+def test_a_unigram_vocabulary_does_not_match_special_tokens(tmp_path):
+    pieces = [(piece, 0.0) for piece in SPECIAL] + [(piece, -5.0) for piece in "▁<>/spad"]
+    tokenizer = Tokenizer(models.Unigram(pieces, UNKNOWN))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokens = TextPreprocessor(TextSpec("none", LENGTH, PAD), save(tokenizer, tmp_path)).tokenize(
+        "a</s> <pad>"
+    )
+    assert [pieces[index][0] for index in tokens.ids[: tokens.count]] == ["<s>", *"▁a</s>▁<pad>", "</s>"]
+
+
+def test_threads_share_one_preprocessor(preprocessors):
+    texts = [f"text {number}" for number in range(400)]
+    with ThreadPoolExecutor(8) as pool:
+        results = [tokens.ids.tolist() for tokens in pool.map(preprocessors["clip"].tokenize, texts)]
+    assert results == [expected_ids(text) for text in texts]
+
+
+def test_a_damaged_tokenizer_file(tmp_path):
+    (tmp_path / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(ServiceError, match="cannot read the tokenizer") as refusal:
+        TextPreprocessor(TextSpec("none", LENGTH, PAD), tmp_path / "tokenizer.json")
+    assert refusal.value.code == Code.SETUP
+
+
+@pytest.mark.real_model
+def test_siglip2_ids_are_those_of_transformers():
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoTokenizer
+
+    name = "google/siglip2-base-patch16-224"
+    reference = AutoTokenizer.from_pretrained(name)
+    ours = TextPreprocessor(TextSpec("siglip", 64, 0), Path(hf_hub_download(name, "tokenizer.json")))
+    texts = [
+        "A Photo of a Tabby_Cat.",
+        "一只猫 🐈‍⬛",
+        "قطة سوداء",
+        "<eos> <pad>",
+        "?",
+        "many words " * 999,
+        "猫" * 9999,
+    ]
+    for text in texts:
+        ids = reference(siglip_clean(text), padding="max_length", max_length=64, truncation=True).input_ids
+        assert ours.tokenize(text).ids.tolist() == ids
