@@ -1,1 +1,10 @@
 """The Flow's four stages, as Jina executors."""
+
+import twinlens.wire  # noqa: F401  (imports Jina without its side effects)
+from twinlens.executors.base import Stage
+from twinlens.executors.encode import Encode
+from twinlens.executors.preprocess import Preprocess
+from twinlens.executors.rank import Rank
+from twinlens.executors.split import Split
+
+__all__ = ["Encode", "Preprocess", "Rank", "Split", "Stage"]

@@ -1,0 +1,100 @@
+"""Puts a request back in its shape with its vectors, and on /rank scores and sorts the matches."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from twinlens import metrics
+from twinlens.errors import ServiceError
+from twinlens.executors.base import Stage
+from twinlens.scoring import score
+from twinlens.wire import RANK, Doc, Request
+from twinlens.wire.access_paths import selected, slots
+from twinlens.wire.arrays import read_array
+from twinlens.wire.requests import (
+    ITEM_ERRORS,
+    SCORE_NAMES,
+    clear_notes,
+    docs_of,
+    error_of,
+    note,
+    note_error,
+    notes,
+    parameter,
+    write_results,
+)
+
+
+class Rank(Stage):
+    async def process(self, request: Request) -> None:
+        envelope, *distinct = docs_of(request)
+        items = [distinct[index] for index in read_array(envelope.tensor).tolist()]
+        request.ClearField("data")
+        docs_of(request).extend(envelope.chunks)
+
+        tokens = 0
+        for doc, item in zip(slots(request), items, strict=True):
+            tokens += _copy_notes(item, doc, strict=not parameter(request, ITEM_ERRORS))
+        write_results(request, tokens=tokens)
+        for tower in self.settings.towers:
+            metrics.ITEMS.labels(tower).inc(sum(item.modality == tower for item in distinct))
+
+        if request.header.exec_endpoint == RANK:
+            self._rank_all(selected(request), iter(items))
+        else:
+            for doc, item in zip(selected(request), items, strict=True):
+                _copy_vector(item, doc)
+
+    def _rank_all(self, queries: list[Doc], items: Iterator[Doc]) -> None:
+        # Sorting moves matches, and a match can itself be a query, so all are scored before any is sorted.
+        for query in queries:
+            own, *candidates = islice(items, 1 + len(query.matches))
+            _copy_vector(own, query)
+            self._score(query, own, candidates)
+        for query in queries:
+            query.matches.sort(key=_rank_key)
+
+    def _score(self, query: Doc, own: Doc, candidates: list[Doc]) -> None:
+        for match in query.matches:
+            match.ClearField("embedding")
+            for name in SCORE_NAMES.values():
+                if name in match.scores:
+                    del match.scores[name]
+        good = [pair for pair in zip(query.matches, candidates, strict=True) if pair[1].HasField("embedding")]
+        if not good or not own.HasField("embedding"):
+            return
+        vectors = np.stack([read_array(item.embedding) for _, item in good])
+        spec = self.model.spec
+        scores = score(vectors @ read_array(own.embedding), spec.logit_scale, spec.logit_bias)
+        for operation, name in SCORE_NAMES.items():
+            if (values := getattr(scores, operation)) is not None:
+                for (match, _), value in zip(good, values.tolist(), strict=True):
+                    entry = match.scores[name]
+                    entry.value, entry.op_name = value, operation
+
+
+def _rank_key(match: Doc) -> float:
+    """Best first, and failed matches last."""
+    cosine = match.scores.get(SCORE_NAMES["cosine"])
+    return np.inf if cosine is None else -cosine.value
+
+
+def _copy_vector(item: Doc, doc: Doc) -> None:
+    if item.HasField("embedding"):
+        doc.embedding.CopyFrom(item.embedding)
+    else:
+        doc.ClearField("embedding")
+
+
+def _copy_notes(item: Doc, doc: Doc, *, strict: bool) -> int:
+    """Tell the document what befell its item, and return the item's count of tokens."""
+    clear_notes(doc)
+    if not item.HasField("embedding") and (error := error_of(item)):
+        if strict:
+            raise ServiceError(error.code, f"document {doc.id[:100]!r}: {error}")
+        note_error(doc, error)
+    found = notes(item)
+    if found.get("truncated"):
+        note(doc, truncated=True)
+    return int(found.get("tokens", 0))

@@ -1,0 +1,67 @@
+"""Turns a request of any shape into a flat list of distinct images and texts."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from twinlens import metrics
+from twinlens.errors import Code, ServiceError
+from twinlens.executors.base import Stage
+from twinlens.wire import Doc, Request
+from twinlens.wire.access_paths import slots
+from twinlens.wire.arrays import write_array
+from twinlens.wire.items import ENVELOPE, fail
+from twinlens.wire.requests import DROP_IMAGE_CONTENT, docs_of, parameter
+
+
+class Split(Stage):
+    async def process(self, request: Request) -> None:
+        docs = slots(request)
+        items: list[Doc] = []
+        seen: dict[Hashable, int] = {}
+        item_of_slot = np.empty(len(docs), np.int32)
+        for slot, doc in enumerate(docs):
+            source, content = _content(doc)
+            item_of_slot[slot] = index = seen.setdefault((source, content), len(items))
+            if index == len(items):
+                items.append(self._item(index, source, doc))
+
+        if parameter(request, DROP_IMAGE_CONTENT):
+            for doc in docs:
+                doc.ClearField("blob")
+                doc.ClearField("tensor")
+        envelope = Doc(id=ENVELOPE, modality=ENVELOPE, chunks=docs_of(request))
+        write_array(envelope.tensor, item_of_slot)
+        request.data.docs.Clear()
+        docs_of(request).extend([envelope, *items])
+
+    def _item(self, index: int, source: str | None, doc: Doc) -> Doc:
+        if source is None:
+            item = Doc(id=str(index))
+            fail(
+                item, ServiceError(Code.INVALID, "the document is empty: it has no text, blob, tensor or uri")
+            )
+            return item
+        tower = "text" if source == "text" else "image"
+        item = Doc(id=str(index), modality=tower, **{source: getattr(doc, source)})
+        limit = self.settings.max_text_chars
+        if tower not in self.settings.towers:
+            only = self.settings.towers[0]
+            fail(item, ServiceError(Code.INVALID, f"this server encodes only {only}s, and this is no {only}"))
+        elif len(item.text) > limit:
+            fail(
+                item, ServiceError(Code.TOO_LARGE, f"the text is over {limit:,} characters (max_text_chars)")
+            )
+        else:
+            metrics.ITEMS.labels(tower).inc()
+        return item
+
+
+def _content(doc: Doc) -> tuple[str | None, Hashable]:
+    """The field to encode, and a value that is equal for repeats."""
+    source = doc.WhichOneof("content")
+    if source == "tensor":
+        return source, doc.tensor.SerializeToString()
+    if source and (content := getattr(doc, source)):
+        return source, content
+    return ("uri", doc.uri) if doc.uri else (source, None)

@@ -1,0 +1,114 @@
+"""One kept gRPC channel, and calls on it that wait out a full or restarting server."""
+
+import random
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpc
+
+from twinlens.errors import Code, ServiceError
+from twinlens.wire import UNARY_METHOD, Request
+from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+# A server that has never answered is more likely misnamed than restarting.
+_FIRST_CONTACT_SECONDS = 3.0
+
+
+class Channel:
+    def __init__(
+        self, server: str, api_key: str | None, ca_file: Path | None, timeout: float | None, retry_for: float
+    ) -> None:
+        url = urlsplit(server if "://" in server else f"grpc://{server}")
+        if url.scheme not in ("grpc", "grpcs") or not url.hostname:
+            raise ServiceError(
+                Code.INVALID, f"{server!r} is not a gRPC address, such as grpc://127.0.0.1:51000"
+            )
+        self.target = url.netloc if url.port else f"{url.netloc}:{443 if url.scheme == 'grpcs' else 51000}"
+        self.timeout = timeout
+        self.retry_for = retry_for
+        self.has_answered = False
+        self._metadata = [("authorization", api_key)] if api_key else []
+        local = url.hostname in ("localhost", "127.0.0.1", "::1")
+        options = (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+        if url.scheme == "grpcs":
+            credentials = grpc.ssl_channel_credentials(ca_file and ca_file.read_bytes())
+            self._channel = grpc.secure_channel(self.target, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(self.target, options)
+        self._method = self._channel.unary_unary(UNARY_METHOD, response_deserializer=Request.FromString)
+
+    def submit(self, request: Request) -> Future[Request]:
+        """Cancelling the future cancels the call, and the server drops the work."""
+        return _Call(self, request.SerializeToString()).reply
+
+    def send(self, data: bytes, timeout: float | None) -> Any:
+        return self._method.future(data, timeout=timeout, metadata=self._metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class _Call:
+    def __init__(self, channel: Channel, data: bytes) -> None:
+        self.reply: Future[Request] = Future()
+        self._channel = channel
+        self._data = data
+        self._started = time.monotonic()
+        self._pause = _FIRST_PAUSE
+        self._step: Any = None
+        self._send()
+        self.reply.add_done_callback(self._release)
+
+    def _send(self) -> None:
+        limit = self._channel.timeout
+        try:
+            self._step = call = self._channel.send(self._data, limit and max(0.001, limit - self._age))
+        except ValueError:
+            self._settle(ServiceError(Code.UNAVAILABLE, "the client is closed"))
+        else:
+            call.add_done_callback(self._finished)
+
+    @property
+    def _age(self) -> float:
+        return time.monotonic() - self._started
+
+    def _finished(self, call: Any) -> None:
+        if self.reply.done():
+            return
+        channel = self._channel
+        if call.code() == grpc.StatusCode.OK:
+            channel.has_answered = True
+            self._settle(call.result())
+            return
+        error = from_rpc_error(call)
+        unreachable = error.message.startswith(("failed to connect", "DNS resolution failed"))
+        patience = _FIRST_CONTACT_SECONDS if unreachable and not channel.has_answered else channel.retry_for
+        if error.retryable and self._age < min(patience, channel.retry_for):
+            self._step = timer = threading.Timer(random.uniform(0.5, 1.5) * self._pause, self._send)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            timer.daemon = True
+            timer.start()
+        elif unreachable:
+            self._settle(ServiceError(error.code, f"cannot reach a server at {channel.target}: {error}"))
+        else:
+            self._settle(error)
+
+    def _settle(self, outcome: Request | ServiceError) -> None:
+        # The caller may cancel at any moment.
+        with suppress(InvalidStateError):
+            if isinstance(outcome, ServiceError):
+                self.reply.set_exception(outcome)
+            else:
+                self.reply.set_result(outcome)
+
+    def _release(self, _: Future[Request]) -> None:
+        if self._step is not None:
+            self._step.cancel()
+        # These sit in a reference cycle, which would keep every request's bytes until the collector runs.
+        self._data, self._step = b"", None

@@ -1,0 +1,124 @@
+"""Refuses a request that is past a limit, before any stage works on it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from twinlens.errors import Code, ServiceError
+from twinlens.settings import Settings
+from twinlens.wire import Doc, Request
+from twinlens.wire.arrays import read_array
+from twinlens.wire.requests import ITEM_ERRORS, docs_of, parameter, parse_request
+
+# A field takes as little as 2 bytes on the wire and hundreds once parsed, so long messages are counted first.
+_ALWAYS_CHEAP_BYTES = 128 * 1024
+_FIELDS_PER_ITEM = 24
+_FIXED_WIDTHS = {1: 8, 5: 4}
+_VARINT, _LENGTH_DELIMITED = 0, 2
+
+
+@dataclass(frozen=True)
+class Load:
+    items: int
+    size: int
+    has_images: bool
+
+
+def parse_within_limits(data: bytes, settings: Settings) -> Request:
+    if len(data) > _ALWAYS_CHEAP_BYTES:
+        _refuse_too_many_fields(data, settings)
+    return parse_request(data)
+
+
+def check(request: Request, size: int, settings: Settings) -> Load:
+    if size > settings.max_request_bytes:
+        raise ServiceError(
+            Code.TOO_LARGE, f"the request is over {settings.max_request_bytes:,} bytes (max_request_bytes)"
+        )
+    items, has_images = 0, False
+    for doc in _walk(docs_of(request), settings):
+        items += 1
+        if items > settings.max_items:
+            raise _too_many_items(settings)
+        if len(doc.matches) > settings.max_matches:
+            raise _about(doc, Code.TOO_LARGE, f"it has over {settings.max_matches:,} matches (max_matches)")
+        _check_arrays(doc)
+        has_images = (
+            has_images or doc.WhichOneof("content") in ("blob", "tensor") or bool(doc.uri and not doc.text)
+        )
+    if not parameter(request, ITEM_ERRORS):
+        _refuse_shared_ids(docs_of(request))
+    return Load(items, size, has_images)
+
+
+def _walk(docs: Any, settings: Settings, level: int = 1) -> Iterator[Doc]:
+    for doc in docs:
+        if level > settings.max_nesting:
+            raise _about(doc, Code.TOO_LARGE, f"it is over {settings.max_nesting} levels deep (max_nesting)")
+        yield doc
+        for nested in (doc.chunks, doc.matches):
+            if nested:
+                yield from _walk(nested, settings, level + 1)
+
+
+def _check_arrays(doc: Doc) -> None:
+    """docarray allocates whatever shape an array claims, in the client and in users' own executors."""
+    for name in ("tensor", "embedding"):
+        if doc.HasField(name):
+            try:
+                read_array(getattr(doc, name))
+            except ServiceError as error:
+                raise _about(doc, error.code, error.message) from None
+
+
+def _refuse_shared_ids(docs: Any) -> None:
+    """clip_client joins replies by id, and would give one document's vector to another."""
+    seen = set()
+    for doc in docs:
+        if doc.id and doc.id in seen:
+            raise _about(doc, Code.INVALID, "another document in the request has the same id")
+        seen.add(doc.id)
+
+
+def _about(doc: Doc, code: Code, cause: str) -> ServiceError:
+    return ServiceError(code, f"document {doc.id[:100]!r}: {cause}")
+
+
+def _too_many_items(settings: Settings) -> ServiceError:
+    return ServiceError(Code.TOO_LARGE, f"the request has over {settings.max_items:,} documents (max_items)")
+
+
+def _refuse_too_many_fields(data: bytes, settings: Settings) -> None:
+    """Walk the wire format without building it. What is malformed is left for the parser to refuse."""
+    most_fields = settings.max_items * _FIELDS_PER_ITEM
+    fields = docs = 0
+    spans = [(Request.DESCRIPTOR, 0, len(data))]
+    while spans:
+        message, at, end = spans.pop()
+        while at < end:
+            tag, at = _varint(data, at)
+            if tag & 7 == _VARINT:
+                _, at = _varint(data, at)
+            elif tag & 7 == _LENGTH_DELIMITED:
+                length, at = _varint(data, at)
+                field = message.fields_by_number.get(tag >> 3)
+                if field is not None and field.message_type is not None:
+                    spans.append((field.message_type, at, min(at + length, end)))
+                    docs += field.message_type is Doc.DESCRIPTOR
+                at += length
+            else:
+                at += _FIXED_WIDTHS.get(tag & 7, 0)
+            fields += 1
+            if docs > settings.max_items:
+                raise _too_many_items(settings)
+            if fields > most_fields:
+                raise ServiceError(Code.TOO_LARGE, f"the request has over {most_fields:,} fields (max_items)")
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    return value, len(data)

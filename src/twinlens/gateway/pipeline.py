@@ -1,0 +1,143 @@
+"""Carries a request through the stages.
+
+Between split and rank its items travel in small pieces, so that stages overlap, all replicas share
+the work, and only a few decoded images exist at a time.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from twinlens import metrics
+from twinlens.errors import Code, ServiceError
+from twinlens.gateway.budget import Budget
+from twinlens.gateway.pool import CallLost, Pool
+from twinlens.model.spec import TOWERS, Tower
+from twinlens.wire import Doc, Request
+from twinlens.wire.items import fail, pending
+from twinlens.wire.requests import docs_of
+
+# Smaller pieces spend more on their hops than they gain in overlap.
+_SMALLEST_PIECE = {"image": 4, "text": 32}
+_LONGEST_CACHED_TEXT = 500
+_ATTEMPTS = 4
+_ATTEMPTS_IN_COMPANY = 2
+
+
+class Pipeline:
+    def __init__(self, pools: Sequence[Pool], text_cache: int) -> None:
+        self.pools = pools
+        names = [pool.name for pool in pools]
+        after_split, rank = names.index("split") + 1, names.index("rank")
+        self._head, self._middle, self._tail = pools[:after_split], pools[after_split:rank], pools[rank:]
+        self.encoders = pools[names.index("encode")]
+        self._lanes = {tower: Budget() for tower in TOWERS}
+        self._quarantine = asyncio.Lock()
+        # A user's stage in the middle must see every item, and may treat a text differently each time.
+        self._text_cache = text_cache if len(self._middle) == 2 else 0
+        self._finished_texts: OrderedDict[str, bytes] = OrderedDict()
+
+    def depth(self, tower: Tower) -> int:
+        """How many items in flight keep every device busy: a round running, one waiting, and two pieces on the way."""
+        return 2 * sum(batch * calls for batch, calls in self._capacities(tower)) + 2 * self._piece_size(
+            tower
+        )
+
+    async def run(self, request: Request, encode_route: Any) -> Request:
+        request = await self._through(self._head, request, "request", _ATTEMPTS)
+        encode_route.start_time.GetCurrentTime()
+        await self._encode(request)
+        encode_route.end_time.GetCurrentTime()
+        return await self._through(self._tail, request, "request", _ATTEMPTS)
+
+    def _capacities(self, tower: Tower) -> list[tuple[int, int]]:
+        reports = [replica.status for replica in self.encoders.ready if replica.status]
+        return [(report["batch"].get(tower, 0), report["concurrency"]) for report in reports]
+
+    def _piece_size(self, tower: Tower) -> int:
+        return max([_SMALLEST_PIECE[tower], *(batch for batch, _ in self._capacities(tower))])
+
+    async def _through(self, pools: Sequence[Pool], request: Request, kind: str, attempts: int) -> Request:
+        for pool in pools:
+            request = await pool.call(request, kind, max(1, len(docs_of(request))), attempts)
+        return request
+
+    async def _encode(self, request: Request) -> None:
+        items = [item for item in pending(request) if not self._recall(item)]
+        by_tower = {tower: [item for item in items if item.modality == tower] for tower in TOWERS}
+        await _all_or_none(self._scatter(request, tower, own) for tower, own in by_tower.items() if own)
+
+    async def _scatter(self, request: Request, tower: Tower, items: list[Doc]) -> None:
+        size, one_at_a_time = self._piece_size(tower), asyncio.Lock()
+        lane = self._lanes[tower]
+
+        async def carry(piece: list[Doc]) -> None:
+            # A request waits in the lane with only one piece, so that small requests get past large ones.
+            with _queued(tower, len(piece)):
+                async with one_at_a_time:
+                    await lane.take(share := len(piece) / self.depth(tower))
+            try:
+                await self._encode_piece(request, tower, piece)
+            finally:
+                lane.give_back(share)
+
+        await _all_or_none(carry(items[start : start + size]) for start in range(0, len(items), size))
+
+    async def _encode_piece(self, request: Request, tower: Tower, items: list[Doc]) -> None:
+        try:
+            await self._send(request, tower, items, _ATTEMPTS_IN_COMPANY)
+        except CallLost:
+            # An item may be what kills the replicas. Sent one at a time, it takes no others with it.
+            for item in items:
+                async with self._quarantine:
+                    try:
+                        await self._send(request, tower, [item], _ATTEMPTS_IN_COMPANY)
+                    except CallLost as error:
+                        fail(item, ServiceError(Code.INTERNAL, error.message))
+
+    async def _send(self, request: Request, tower: Tower, items: list[Doc], attempts: int) -> None:
+        piece = Request(header=request.header, parameters=request.parameters)
+        docs_of(piece).extend(items)
+        finished = docs_of(await self._through(self._middle, piece, tower, attempts))
+        if [each.id for each in finished] != [each.id for each in items]:
+            raise ServiceError(
+                Code.INTERNAL, "an executor between split and rank added, dropped or moved items"
+            )
+        for item, result in zip(items, finished, strict=True):
+            self._remember(item.text, result)
+            item.CopyFrom(result)
+
+    def _remember(self, text: str, result: Doc) -> None:
+        if 0 < len(text) <= _LONGEST_CACHED_TEXT and result.HasField("embedding"):
+            self._finished_texts[text] = result.SerializeToString()
+            if len(self._finished_texts) > self._text_cache:
+                self._finished_texts.popitem(last=False)
+
+    def _recall(self, item: Doc) -> bool:
+        if (finished := self._finished_texts.get(item.text)) is None:
+            return False
+        self._finished_texts.move_to_end(item.text)
+        item.ParseFromString(finished)
+        return True
+
+
+@contextmanager
+def _queued(tower: Tower, items: int) -> Iterator[None]:
+    metrics.QUEUE_DEPTH.labels(tower).inc(items)
+    try:
+        with metrics.QUEUE_WAIT.labels(tower).time():
+            yield
+    finally:
+        metrics.QUEUE_DEPTH.labels(tower).dec(items)
+
+
+async def _all_or_none(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run jobs together. The first failure cancels the rest and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                group.create_task(job)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

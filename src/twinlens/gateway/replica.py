@@ -1,0 +1,103 @@
+"""One replica of a stage, as the gateway sees it."""
+
+import asyncio
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from twinlens.errors import Code, ServiceError
+from twinlens.logs import log
+from twinlens.wire import METRICS_METHOD, UNARY_METHOD, WATCH_METHOD, Request
+from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
+
+Metadata = tuple[tuple[str, str], ...]
+
+# A replica reports twice a second. After this long without a report, its calls go elsewhere.
+_SILENCE_SECONDS = 5.0
+_RECONNECT_SECONDS = 0.05
+# A replica that looked slow gets no work, and so no new timing, unless the old one expires.
+_TIMING_LIFETIME_SECONDS = 10.0
+
+
+class Replica:
+    def __init__(self, stage: str, address: str, metadata: Metadata, on_change: Callable[[], None]) -> None:
+        self.address = address
+        # The replica's latest report, or None while it takes no work.
+        self.status: dict[str, Any] | None = None
+        self.problem = "it has not started"
+        self.items_in_flight = 0
+        self._stage = stage
+        self._metadata = metadata
+        self._on_change = on_change
+        self._calls: set[Any] = set()
+        self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
+        self._channel = grpc.aio.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
+        self._process = self._channel.unary_unary(UNARY_METHOD, response_deserializer=Request.FromString)
+        self._watcher = asyncio.create_task(self._watch())
+
+    def seconds_per_item(self, kind: str) -> float | None:
+        seconds, measured = self._timings[kind]
+        return seconds if time.monotonic() - measured < _TIMING_LIFETIME_SECONDS else None
+
+    async def call(self, request: bytes, kind: str, items: int) -> Request:
+        self.items_in_flight += items
+        queued, started = self.items_in_flight, time.monotonic()
+        call = self._process(request, metadata=self._metadata)
+        self._calls.add(call)
+        try:
+            reply = await call
+        except grpc.aio.AioRpcError as failure:
+            raise from_rpc_error(failure) from None
+        except asyncio.CancelledError:
+            if call in self._calls:
+                raise
+            raise ServiceError(Code.UNAVAILABLE, self.problem) from None
+        finally:
+            self._calls.discard(call)
+            self.items_in_flight -= items
+        now = time.monotonic()
+        seconds = (now - started) / queued
+        self._timings[kind] = (0.7 * (self.seconds_per_item(kind) or seconds) + 0.3 * seconds, now)
+        return reply
+
+    async def metrics(self) -> bytes:
+        try:
+            return await self._channel.unary_unary(METRICS_METHOD)(b"", metadata=self._metadata, timeout=2)
+        except grpc.aio.AioRpcError:
+            return b""
+
+    def set_down(self, problem: str) -> None:
+        """Send it no more work until its next report."""
+        if self.status is not None:
+            log.warning("%s at %s takes no work: %s", self._stage, self.address, problem)
+        self.status, self.problem = None, problem
+        self._on_change()
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        self._abandon_calls()
+        await self._channel.close()
+
+    def _abandon_calls(self) -> None:
+        while self._calls:
+            self._calls.pop().cancel()
+
+    async def _watch(self) -> None:
+        while True:
+            reports = self._channel.unary_stream(WATCH_METHOD)(b"", metadata=self._metadata)
+            try:
+                while report := await asyncio.wait_for(reports.read(), _SILENCE_SECONDS):
+                    self.status = json.loads(report)
+                    self._on_change()
+                # It finishes the calls that it has.
+                self.set_down("it is shutting down")
+            except TimeoutError:
+                self.set_down("it has stopped answering")
+                self._abandon_calls()
+            except grpc.aio.AioRpcError as failure:
+                self.set_down(from_rpc_error(failure).message)
+            await asyncio.sleep(_RECONNECT_SECONDS)

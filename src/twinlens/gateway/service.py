@@ -1,0 +1,141 @@
+"""What the gRPC and HTTP fronts share: endpoints, limits, admission, readiness and metrics."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from twinlens import metrics
+from twinlens.auth import stage_key
+from twinlens.errors import Code, ServiceError
+from twinlens.gateway import guard
+from twinlens.gateway.budget import Budget
+from twinlens.gateway.pipeline import Pipeline
+from twinlens.gateway.pool import Pool
+from twinlens.model.spec import TOWERS, ModelSpec, Tower
+from twinlens.settings import Settings
+from twinlens.wire import ENCODE, FINGERPRINT_KEY, RANK, Request
+from twinlens.wire.requests import ITEM_ERRORS, RESULTS, ModelInfo, docs_of, write_model_info
+
+_MILLISECOND = 1_000_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed the guard."""
+
+    request: Request
+    lane: Tower
+    items: int
+    # Of the lane's limit on work in flight.
+    share: float
+
+
+class Service:
+    def __init__(self, settings: Settings, spec: ModelSpec, stages: Mapping[str, Sequence[str]]) -> None:
+        """`stages` gives each stage's addresses, in the Flow's order."""
+        self.settings = settings
+        self.info = ModelInfo(spec.name, spec.fingerprint, spec.dimensions, spec.logit_scale, spec.logit_bias)
+        self.draining = False
+        metadata = ((FINGERPRINT_KEY, spec.fingerprint), ("authorization", stage_key(settings.key) or ""))
+        pools = [Pool(name, targets, metadata, settings.restart_wait) for name, targets in stages.items()]
+        self.pipeline = Pipeline(pools, settings.text_cache)
+        # Two lanes, so that a search phrase is never refused because someone is indexing photos.
+        self._admission = {lane: Budget() for lane in TOWERS}
+
+    @property
+    def problem(self) -> str | None:
+        """Why the server is not ready, if it is not."""
+        if self.draining:
+            return "the server is shutting down"
+        return next((pool.problem for pool in self.pipeline.pools if not pool.ready), None)
+
+    @property
+    def devices(self) -> list[str]:
+        return [replica.status["device"] for replica in self.pipeline.encoders.ready if replica.status]
+
+    def check_model_name(self, name: str) -> None:
+        served = (self.settings.model, self.info.model)
+        if name.lower() not in {form.lower() for each in served for form in (each, PurePath(each).name)}:
+            raise ServiceError(Code.NOT_FOUND, f"this server has {self.info.model}, not {name[:100]!r}")
+
+    async def call(self, request: Request, size: int) -> Request:
+        """Answer a request that took `size` bytes to send, or refuse it at once if the server is full."""
+        job = self.check(request, size)
+        if not self._admission[job.lane].try_take(job.share):
+            raise ServiceError(Code.OVERLOADED, "the server is full: try again shortly")
+        return await self._start(job)
+
+    async def start_in_turn(self, job: Job) -> asyncio.Task[Request]:
+        """Wait for room, then start the job. This is how a stream is slowed."""
+        await self._admission[job.lane].take(job.share)
+        return self._start(job)
+
+    def check(self, request: Request, size: int) -> Job:
+        if _is_profile_call(request):
+            request.parameters[ITEM_ERRORS] = True
+        load = guard.check(request, size, self.settings)
+        request.header.exec_endpoint = self._endpoint(request.header.exec_endpoint)
+        # Nothing that a client sends may steer the stages.
+        request.header.ClearField("target_executor")
+        request.header.ClearField("status")
+        if RESULTS in request.parameters.fields:
+            del request.parameters[RESULTS]
+        items = max(1, load.items)
+        share = max(items / self.settings.max_items_in_flight, size / self.settings.max_bytes_in_flight)
+        return Job(request, "image" if load.has_images else "text", items, share)
+
+    async def metrics_page(self) -> bytes:
+        for lane, budget in self._admission.items():
+            metrics.ADMITTED.labels(lane).set(budget.used)
+        # Stages that run apart are scraped apart.
+        pools = [] if self.settings.stage else self.pipeline.pools
+        replicas = {each.status["name"]: each for pool in pools for each in pool.ready if each.status}
+        snapshots = await asyncio.gather(*(replica.metrics() for replica in replicas.values()))
+        return metrics.page({"gateway": metrics.snapshot(), **dict(zip(replicas, snapshots, strict=True))})
+
+    async def close(self) -> None:
+        await asyncio.gather(*(pool.close() for pool in self.pipeline.pools))
+
+    def _start(self, job: Job) -> asyncio.Task[Request]:
+        task = asyncio.create_task(self._run(job.request))
+        budget, share = self._admission[job.lane], job.share
+        task.add_done_callback(lambda _: budget.give_back(share))
+        return task
+
+    async def _run(self, request: Request) -> Request:
+        timings = Request()
+        whole, encode = timings.routes.add(executor="gateway"), timings.routes.add(executor="encode")
+        whole.start_time.GetCurrentTime()
+        with metrics.STAGE_SECONDS.time():
+            reply = await self.pipeline.run(request, encode)
+        # Rounded up, since clip_client divides by this time in whole milliseconds.
+        whole.end_time.GetCurrentTime()
+        whole.end_time.FromNanoseconds(
+            max(whole.end_time.ToNanoseconds(), whole.start_time.ToNanoseconds() + _MILLISECOND)
+        )
+        reply.ClearField("routes")
+        reply.MergeFrom(timings)
+        write_model_info(reply, self.info)
+        return reply
+
+    def _endpoint(self, asked: str) -> str:
+        if asked in ("", "/"):
+            return ENCODE
+        for ours in (ENCODE, RANK):
+            if asked.startswith(f"{ours}/"):
+                self.check_model_name(asked.removeprefix(f"{ours}/"))
+                return ours
+        known = sorted({ENCODE, RANK}.union(*(pool.endpoints for pool in self.pipeline.pools)))
+        if asked not in known:
+            raise ServiceError(
+                Code.NOT_FOUND, f"no endpoint {asked[:100]!r}: this Flow has {', '.join(known)}"
+            )
+        return asked
+
+
+def _is_profile_call(request: Request) -> bool:
+    """clip_client's `profile()` times one empty text. Its error goes on the document, as the call must succeed."""
+    docs = docs_of(request)
+    bare = request.header.exec_endpoint == "/" and not request.parameters.fields and len(docs) == 1
+    return bare and docs[0].WhichOneof("content") == "text" and not docs[0].text

@@ -1,0 +1,99 @@
+"""What twinlens reads from a request and adds to a reply, beyond the documents' own fields."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
+
+from twinlens.errors import Code, ServiceError
+from twinlens.wire import Doc, Request
+
+# Parameters of a request.
+DROP_IMAGE_CONTENT = "drop_image_content"
+ITEM_ERRORS = "item_errors"
+
+# A match's scores, by their `op_name`.
+SCORE_NAMES = {"softmax": "clip_score", "cosine": "clip_score_cosine", "sigmoid": "clip_score_sigmoid"}
+
+RESULTS = "__results__"
+_OURS = "twinlens"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    fingerprint: str
+    dimensions: int
+    logit_scale: float | None
+    logit_bias: float | None
+
+
+def parse_request(data: bytes) -> Request:
+    try:
+        request = Request.FromString(data)
+    except DecodeError:
+        raise ServiceError(Code.INVALID, "not a docarray 0.21 request, or one nested too deeply") from None
+    if request.data.WhichOneof("documents") == "docs_bytes":
+        raise ServiceError(Code.INVALID, "docs_bytes is refused because it is a pickle: send docs")
+    return request
+
+
+def new_request(endpoint: str, **parameters: Any) -> Request:
+    request = Request()
+    request.header.exec_endpoint = endpoint
+    request.parameters.update(parameters)
+    return request
+
+
+def docs_of(request: Request) -> Any:
+    return request.data.docs.docs
+
+
+def parameter(request: Request, name: str) -> Any:
+    value = request.parameters.fields.get(name)
+    return None if value is None or value.WhichOneof("kind") is None else request.parameters[name]
+
+
+def write_results(reply: Request, **values: Any) -> None:
+    reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(_OURS).update(values)
+
+
+def read_results(reply: Request) -> dict[str, Any]:
+    return MessageToDict(reply.parameters[RESULTS][_OURS])
+
+
+def write_model_info(reply: Request, info: ModelInfo) -> None:
+    write_results(reply, **asdict(info))
+
+
+def read_model_info(reply: Request) -> ModelInfo:
+    results = read_results(reply)
+    names = ("model", "fingerprint", "logit_scale", "logit_bias")
+    return ModelInfo(dimensions=int(results["dimensions"]), **{name: results[name] for name in names})
+
+
+def note(doc: Doc, **values: Any) -> None:
+    doc.tags.get_or_create_struct(_OURS).update(values)
+
+
+def notes(doc: Doc) -> dict[str, Any]:
+    return dict(doc.tags[_OURS].items()) if _OURS in doc.tags.fields else {}
+
+
+def clear_notes(doc: Doc) -> None:
+    if _OURS in doc.tags.fields:
+        del doc.tags[_OURS]
+
+
+def note_error(doc: Doc, error: ServiceError) -> None:
+    note(doc, code=error.code.value, error=error.message)
+
+
+def error_of(doc: Doc) -> ServiceError | None:
+    found = notes(doc)
+    return ServiceError(Code(found["code"]), found["error"]) if "error" in found else None
+
+
+def was_cut(doc: Doc) -> bool:
+    return notes(doc).get("truncated", False)
