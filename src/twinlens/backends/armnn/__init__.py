@@ -1,0 +1,106 @@
+"""Arm NN, for Mali GPUs. It runs the image tower; the text tower runs on ONNX Runtime."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinlens.backends import compiled, onnxruntime
+from twinlens.backends.armnn import opencl, shim
+from twinlens.backends.armnn.gpu import with_stored_work
+from twinlens.backends.armnn.network import Network, Settings
+from twinlens.backends.armnn.runtime import RUNTIME, Tuning
+from twinlens.backends.base import Backend, Placement
+from twinlens.errors import Code, ServiceError
+from twinlens.model import Model
+from twinlens.model.spec import Precision, Tower
+
+GPU = "GpuAcc"
+# On a CPU without fp16 arithmetic, CpuAcc would quietly compute in fp32.
+PRECISIONS: dict[str, tuple[Precision, ...]] = {
+    GPU: ("fp32", "fp16"),
+    "CpuAcc": ("fp32",),
+    "CpuRef": ("fp32", "fp16"),
+}
+OPTIONS = {
+    "folder": None,
+    "fast_math": ("false", "true"),
+    "tuning_level": ("0", "1", "2", "3"),
+    "tuning_file": None,
+}
+NETWORKS = ("visual/model.armnn", "visual/model.tflite")
+
+
+def check(device: str) -> None:
+    device = _known(device)
+    shim.library()
+    if device == GPU:
+        opencl.gpu()
+    if not RUNTIME.has_device(device):
+        raise ServiceError(
+            Code.SETUP,
+            f"Arm NN {shim.version()} was built without {device}: "
+            f"install a build that has it, then run `{shim.BUILD_COMMAND}`",
+        )
+
+
+def precisions(device: str) -> tuple[Precision, ...]:
+    return PRECISIONS[_known(device)]
+
+
+def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
+    options = compiled.read_options("armnn", placement.options, OPTIONS)
+    check(placement.device)
+    if tower == "text":
+        return onnxruntime.open_backend(model, tower, replace(placement, device="cpu", precision="fp32"))
+    path = compiled.find_network(
+        model, options.get("folder", ""), NETWORKS, "use a model that has one, or set the option armnn.folder"
+    )
+    settings = Settings(
+        device=_known(placement.device),
+        fp16=placement.precision == "fp16",
+        fast_math=options.get("fast_math") == "true",
+        threads=placement.threads,
+    )
+    if settings.device == GPU and not placement.trial:
+        file = Path(options["tuning_file"]).expanduser() if "tuning_file" in options else None
+        tuning = Tuning(int(options.get("tuning_level", 0)), file)
+        settings = with_stored_work(path, settings, model.folder, tuning)
+    return ArmnnBackend(model, path, settings)
+
+
+class ArmnnBackend:
+    concurrency = 1
+
+    def __init__(self, model: Model, path: Path, settings: Settings) -> None:
+        self._image = model.spec.image
+        self._network = Network(path, settings)
+        inputs, outputs = self._network.inputs, self._network.outputs
+        if not (
+            len(inputs) == len(outputs) == 1
+            and inputs[0].dtype.kind == "f"
+            and compiled.takes_images(inputs[0].shape, self._image)
+            and np.prod(outputs[0].shape) == inputs[0].shape[0] * model.spec.dimensions
+        ):
+            self._network.close()
+            raise compiled.mismatch(path, inputs + outputs, model)
+        self.batch_sizes: tuple[int, ...] = inputs[0].shape[:1]
+        self.description = f"armnn:{settings.device} {'fp16' if settings.fp16 else 'fp32'}"
+
+    def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
+        name, shape, dtype = self._network.inputs[0]
+        pixels = compiled.lay_out(compiled.normalise(batch, self._image), shape).astype(dtype, copy=False)
+        (vectors,) = self._network.run({name: pixels}).values()
+        return vectors.reshape(len(batch), -1).astype(np.float32, copy=False)
+
+    def close(self) -> None:
+        self._network.close()
+
+
+def _known(device: str) -> str:
+    for known in PRECISIONS:
+        if known.lower() == (device or GPU).lower():
+            return known
+    raise ServiceError(Code.SETUP, f"Arm NN has no device {device!r}: choose from {', '.join(PRECISIONS)}")

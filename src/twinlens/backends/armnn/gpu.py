@@ -1,0 +1,49 @@
+"""What GpuAcc keeps between starts: tuned work sizes, and compiled kernels."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from twinlens.backends.armnn import opencl, shim
+from twinlens.backends.armnn.network import Network, Settings, new_file
+from twinlens.backends.armnn.runtime import Tuning
+from twinlens.errors import Code, ServiceError
+from twinlens.model import cache
+
+log = logging.getLogger(__name__)
+
+
+def with_stored_work(network: Path, settings: Settings, folder: Path, tuning: Tuning) -> Settings:
+    """Add the kernel cache and tuning file under `folder` to `settings`, and tune first if that is due."""
+    stat = network.stat()
+    identity = (str(network.resolve()), stat.st_size, stat.st_mtime_ns)
+    key = cache.digest(identity, shim.version(), opencl.gpu(), settings.fp16, settings.fast_math)
+    stem = folder / "armnn" / key
+
+    # Without a file or a level named, take the results of the hardest search so far.
+    hardest = max(stem.parent.glob(f"{key}.tuning[1-3]"), default=None)
+    file = tuning.file or (stem.with_suffix(f".tuning{tuning.level}") if tuning.level else hardest)
+    if file and not file.exists():
+        if not tuning.level:
+            raise ServiceError(Code.SETUP, f"{file} does not exist: set armnn.tuning_level to create it")
+        _tune(network, settings, tuning.level, file)
+
+    kernels = stem.with_suffix(".kernels")
+    if cache.is_writable(folder):
+        kernels.parent.mkdir(exist_ok=True)
+    usable = kernels.exists() or cache.is_writable(kernels.parent)
+    return replace(settings, tuning=Tuning(0, file), kernel_cache=kernels if usable else None)
+
+
+def _tune(path: Path, settings: Settings, level: int, file: Path) -> None:
+    """Closing the runtime is what saves the results. Do it now, so that a killed replica loses nothing."""
+    log.info("Tuning %s at level %d, which can take minutes", path, level)
+    with (
+        cache.locked(file),
+        new_file(file) as draft,
+        closing(Network(path, replace(settings, tuning=Tuning(level, draft)))) as network,
+    ):
+        network.run({tensor.name: np.zeros(tensor.shape, tensor.dtype) for tensor in network.inputs})
