@@ -135,12 +135,12 @@ def _levels(linear, gamma):
     return (linear.clip(0, 1) ** (1 / gamma) * 255).round().astype(np.uint8)
 
 
-def in_adobe_rgb(srgb):
+def in_adobe_rgb(srgb, gamma=2.2):
     """The same colours as Adobe RGB samples, with the profile that says so."""
     tags = {}
     for name, primary in zip((b"r", b"g", b"b"), _ADOBE.T, strict=True):
-        tags |= {name + b"XYZ": b"XYZ \0\0\0\0" + _fixed(primary), name + b"TRC": _gamma(2.2)}
-    samples = _levels(_linear(srgb) @ (np.linalg.inv(_ADOBE) @ _SRGB).T, 2.2)
+        tags |= {name + b"XYZ": b"XYZ \0\0\0\0" + _fixed(primary), name + b"TRC": _gamma(gamma)}
+    samples = _levels(_linear(srgb) @ (np.linalg.inv(_ADOBE) @ _SRGB).T, gamma)
     return samples, _profile(b"mntr", b"RGB ", b"XYZ ", tags)
 
 

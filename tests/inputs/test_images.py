@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.inputs import pictures
 from tests.inputs.pictures import CROP, SIZE, SQUASH, difference, noise, over_white, saved, scene, squashed
@@ -162,12 +162,19 @@ def test_damaged_exif_is_ignored(file_format, damage):
     tags = Image.Exif()
     tags[0x010F] = "a camera"
     intact = tags.tobytes().removeprefix(b"Exif\0\0")
-    if file_format == "PNG":  # its chunks have checksums
-        data = best(scene(), file_format, exif=damage)
-    else:
-        data = best(scene(), file_format, exif=tags.tobytes()).replace(intact, damage.ljust(len(intact)))
+    data = best(scene(), file_format, exif=tags.tobytes()).replace(intact, damage.ljust(len(intact)))
     assert damage in data
     assert_seen_as(data, scene(), loss(file_format))
+
+
+def test_damaged_exif_in_an_intact_png_chunk_is_ignored():
+    assert_seen_as(saved(scene(), "PNG", exif=b"no EXIF at all"), scene())
+
+
+def test_a_png_with_a_very_long_note():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("history", "edit " * 500_000, zip=True)
+    assert_seen_as(saved(np.rot90(scene(), 2), "PNG", pnginfo=notes, exif=pictures.exif(3)), scene())
 
 
 @pytest.mark.parametrize("orientation", [0, 9])
@@ -289,6 +296,14 @@ def test_colour_profile_with_transparency():
     alpha = np.tri(SIZE, dtype=np.uint8) * 255
     data = saved(np.dstack([samples, alpha]), "PNG", icc_profile=profile)
     assert_seen_as(data, over_white(scene(SIZE, SIZE), alpha), 5)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_fine_detail_in_a_linear_profile_blends_as_in_srgb(channels):
+    grey = (noise(101, 68)[..., 0] > 128).astype(np.uint8) * 255
+    _, profile = pictures.in_grey_gamma(grey, 1) if channels == 1 else pictures.in_adobe_rgb(scene(), 1)
+    samples = np.dstack([grey, grey, grey, 255 - grey // 2])[..., :channels].squeeze()
+    assert_seen_as(saved(samples, "PNG", icc_profile=profile), grey, 1)
 
 
 def test_grey_profile():

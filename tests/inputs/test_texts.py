@@ -51,7 +51,7 @@ def expected_ids(text):
         ("clip", "\u201cHi\u201d", '"hi"'),
         ("whitespace", " A &lt;  CafÃ©", "A < Café"),
         ("siglip", " Tabby_Cat, (it's)  - OK? ", "tabby cat its ok"),
-        ("siglip", "КОТ。猫 🐈", "кот。猫 🐈"),
+        ("siglip", "ЁЖ。猫 🐈", "ёж。猫 🐈"),
         ("siglip", "?", ""),
         ("none", " A_b,  &amp;", " A_b,  &amp;"),
         ("none", "a</s><pad>", "a</s><pad>"),

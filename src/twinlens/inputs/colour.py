@@ -3,56 +3,67 @@
 import functools
 import io
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 _STRIP_PIXELS = 1 << 20
+# Display P3 and Adobe RGB move no grey by more levels than this; linear and ProPhoto profiles do.
+_NEAR_SRGB_TONES = 10
 _SPACE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 
 
-class Colours:
-    """Converts one picture in two steps: `flat_strips` before resizing, and `to_srgb` after it.
+class _Profile(NamedTuple):
+    transform: ImageCms.ImageCmsTransform
+    # Pixels blend as they do in sRGB, so it can be applied after resizing, to far fewer of them.
+    can_wait: bool
 
-    Applying a profile to the model's few pixels is many times cheaper than to a photo's.
-    """
+
+class Colours:
+    """Converts one picture in two steps: `rgb_strips` before resizing, and `finish` after it."""
 
     def __init__(self, image: Image.Image) -> None:
         self._image = image
         mode = "CMYK" if image.mode == "CMYK" else "L" if _is_grey(image) else "RGB"
-        self._transform = _profile_transform(image.info.get("icc_profile"), mode)
-        self.flat_mode = "RGB" if mode == "CMYK" and self._transform is None else mode
-        self.is_flat = image.mode == self.flat_mode and not image.has_transparency_data
+        profile = _read_profile(image.info.get("icc_profile"), mode)
+        self._early = profile.transform if profile and not profile.can_wait else None
+        self._late = profile.transform if profile and profile.can_wait else None
+        # Whether the picture can be resized as it is.
+        self.is_ready = image.mode in ("RGB", "L") and not image.has_transparency_data and not self._early
 
-    def flat_strips(self) -> Iterator[tuple[int, Image.Image]]:
-        """Bands of the picture in `flat_mode`, over white, each with its top row."""
-        if self.is_flat:
-            yield 0, self._image
-            return
+    def rgb_strips(self, first: int, last: int) -> Iterator[tuple[int, Image.Image]]:
+        """Bands of the rows from `first` up to `last`, as RGB over white, each with its top row."""
         levels = _black_and_white(self._image) if self._image.mode[0] in "IF" else None
-        for top, strip in _strips(self._image):
-            yield top, self._flatten(_to_8_bits(strip, *levels) if levels else strip)
+        for top, strip in _strips(self._image, first, last):
+            yield top, self._to_rgb(_to_8_bits(strip, *levels) if levels else strip)
 
-    def to_srgb(self, image: Image.Image) -> Image.Image:
-        return image.convert("RGB") if self._transform is None else self._transform.apply(image)
+    def finish(self, resized: Image.Image) -> Image.Image:
+        return self._late.apply(resized) if self._late else resized.convert("RGB")
 
-    def _flatten(self, strip: Image.Image) -> Image.Image:
+    def _to_rgb(self, strip: Image.Image) -> Image.Image:
+        alpha = None
         if strip.has_transparency_data:
-            strip = strip.convert("LA") if strip.mode == "La" else strip
-            layer, strip = strip.convert("RGBA"), Image.new("RGB", strip.size, "white")
-            strip.paste(layer, mask=layer)
-        return strip.convert(self.flat_mode)
+            strip = strip.convert("RGBA")
+            alpha = strip.getchannel("A")
+        if self._early:
+            strip = self._early.apply(strip.convert(self._early.input_mode))
+        if alpha:
+            background = Image.new("RGB", strip.size, "white")
+            background.paste(strip, mask=alpha)
+            return background
+        return strip if strip.mode == "RGB" else strip.convert("RGB")
 
 
 def _is_grey(image: Image.Image) -> bool:
-    return image.mode in ("1", "L", "LA", "La", "F") or image.mode.startswith("I")
+    return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
 
 
-def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+def _strips(image: Image.Image, first: int, last: int) -> Iterator[tuple[int, Image.Image]]:
     """Working on a band at a time avoids whole copies of a large picture."""
     rows = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+    for top in range(first, last, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, last)))
 
 
 def _black_and_white(image: Image.Image) -> tuple[float, float]:
@@ -63,7 +74,7 @@ def _black_and_white(image: Image.Image) -> tuple[float, float]:
     else:
         # Floats and 32-bit integers state no range. Take a usual one if the samples fit it, else theirs.
         low = high = 0.0
-        for _, strip in _strips(image):
+        for _, strip in _strips(image, 0, image.height):
             samples = np.asarray(strip)
             finite = samples[np.isfinite(samples)]
             low, high = min(low, float(finite.min(initial=0))), max(high, float(finite.max(initial=0)))
@@ -80,20 +91,20 @@ def _to_8_bits(strip: Image.Image, black: float, white: float) -> Image.Image:
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
 
 
-def _profile_transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
+def _read_profile(icc: object, mode: str) -> _Profile | None:
     """As in a viewer, a profile that is damaged or made for another colour space is ignored."""
-    if isinstance(profile, bytes) and _SPACE_MODES.get(profile[16:20]) == mode:
+    if isinstance(icc, bytes) and _SPACE_MODES.get(icc[16:20]) == mode:
         # A library's photos share a few small profiles. Huge ones must not stay in memory.
-        build = _build_transform if len(profile) < 4 << 20 else _build_transform.__wrapped__
-        return build(profile, mode)
+        parse = _parse_profile if len(icc) < 4 << 20 else _parse_profile.__wrapped__
+        return parse(icc, mode)
     return None
 
 
 @functools.lru_cache(maxsize=8)
-def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def _parse_profile(icc: bytes, mode: str) -> _Profile | None:
     try:
         transform = ImageCms.buildTransform(
-            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+            ImageCms.ImageCmsProfile(io.BytesIO(icc)),
             ImageCms.createProfile("sRGB"),
             mode,
             "RGB",
@@ -101,11 +112,11 @@ def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | 
         )
     except (OSError, ImageCms.PyCMSError):
         return None
-    return None if mode == "RGB" and _changes_nothing(transform) else transform
-
-
-def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
-    """Whether the profile is one of the many spellings of sRGB, which would only add rounding noise."""
+    if mode != "RGB":
+        return _Profile(transform, can_wait=False)
     cube = (np.indices((16, 16, 16), np.uint8) * 17).reshape(3, 1, -1).transpose(1, 2, 0)
-    converted = np.asarray(transform.apply(Image.fromarray(cube)), np.int16)
-    return bool(np.abs(converted - cube).max() <= 1)
+    change = np.abs(np.asarray(transform.apply(Image.fromarray(cube)), np.int16) - cube)
+    if change.max() <= 1:  # one of the many spellings of sRGB, which would only add rounding noise
+        return None
+    greys = np.ptp(cube, axis=2) == 0
+    return _Profile(transform, can_wait=bool(change[greys].max() <= _NEAR_SRGB_TONES))

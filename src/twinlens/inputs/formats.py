@@ -2,6 +2,7 @@
 
 import io
 import re
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,7 +26,26 @@ class Format(NamedTuple):
     signature: bytes  # a pattern for the start of the file
     # Reads the header only. Image.open is not used: its pixel limit belongs to the whole process.
     open: Callable[[io.BytesIO], ImageFile]
-    bytes_per_pixel: int  # measured peak while decoding
+    bytes_per_pixel: int  # the measured peak while decoding a usual file
+
+
+def _open_png(file: io.BytesIO) -> ImageFile:
+    try:
+        return PngImagePlugin.PngImageFile(file)
+    except (SyntaxError, ValueError):
+        # Pillow gives up at damaged EXIF or at a very long note, which a viewer skips.
+        return PngImagePlugin.PngImageFile(io.BytesIO(_without_bad_metadata(file.getvalue())))
+
+
+def _without_bad_metadata(png: bytes) -> bytes:
+    kept, start = bytearray(png[:8]), 8
+    while (kind := png[start + 4 : start + 8]) not in (b"IDAT", b""):
+        end = start + 12 + int.from_bytes(png[start : start + 4])
+        is_intact = zlib.crc32(png[start + 4 : end - 4]) == int.from_bytes(png[end - 4 : end])
+        if kind not in (b"tEXt", b"zTXt", b"iTXt") and (kind != b"eXIf" or is_intact):
+            kept += png[start:end]
+        start = end
+    return bytes(kept) + png[start:]
 
 
 def _open_avif(file: io.BytesIO) -> ImageFile:
@@ -41,7 +61,7 @@ _BRAND = rb"....ftyp(?:....){0,10}"
 
 _FORMATS = (
     Format("JPEG", rb"\xff\xd8\xff", JpegImagePlugin.JpegImageFile, 4),
-    Format("PNG", rb"\x89PNG\r\n\x1a\n", PngImagePlugin.PngImageFile, 4),
+    Format("PNG", rb"\x89PNG\r\n\x1a\n", _open_png, 4),
     Format("WebP", rb"RIFF....WEBP", WebPImagePlugin.WebPImageFile, 16),
     Format("AVIF", _BRAND + rb"avi[fs]", _open_avif, 12),
     Format("HEIC", _BRAND + rb"(?:hei[cxms]|hev[cxms]|mif1|msf1)", HeifImageFile, 7),

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import re
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ MAX_SIDE = 100_000
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale while that leaves this many pixels, each way, for each of
 # the model's. With fewer, the cosine to a full decode falls below 0.999.
 _OVERSAMPLING = 4
+# How far the widest filter, Lanczos, looks beyond a pixel.
+_FILTER_REACH = 3
 # The memory that one picture may take to decode, for each pixel of the limit.
 _BYTES_PER_ALLOWED_PIXEL = 6
 # Pictures that take more bytes than this are decoded one at a time.
@@ -95,7 +98,7 @@ class ImagePreprocessor:
         orientation, colours = read_orientation(image), Colours(image)
         left, top, right, bottom = orientation.stored_box(self._view(*orientation.upright_size(full_size)))
         box = (left * extent[0], top * extent[1], right * extent[0], bottom * extent[1])
-        return np.array(orientation.upright(colours.to_srgb(self._resize(image, colours, box))))
+        return np.array(orientation.upright(colours.finish(self._resize(image, colours, box))))
 
     def _view(self, width: int, height: int) -> Box:
         """The part of the picture that the model sees, in fractions of its sides.
@@ -117,17 +120,18 @@ class ImagePreprocessor:
 
     def _resize(self, image: Image.Image, colours: Colours, box: Box) -> Image.Image:
         size, resample = self._spec.size, Image.Resampling[self._spec.filter.upper()]
-        if colours.is_flat and self._spec.resize == "squash":
+        if colours.is_ready and self._spec.resize == "squash":
             return image.resize((size, size), resample, box)
         # Across, a strip at a time, and then down. Given a box, Pillow may take the other order,
         # which differs by several levels from resizing the whole picture.
         left, top, right, bottom = box
-        narrow = Image.new(colours.flat_mode, (size, image.height))
-        for row, strip in colours.flat_strips():
-            narrow.paste(
-                strip.resize((size, strip.height), resample, (left, 0, right, strip.height)), (0, row)
-            )
-        return narrow.resize((size, size), resample, (0, top, size, bottom))
+        reach = _FILTER_REACH * max(1, (bottom - top) / size)
+        first, last = max(0, math.floor(top - reach)), min(image.height, math.ceil(bottom + reach))
+        narrow = Image.new("RGB", (size, last - first))
+        for row, strip in colours.rgb_strips(first, last):
+            across = strip.resize((size, strip.height), resample, (left, 0, right, strip.height))
+            narrow.paste(across, (0, row - first))
+        return narrow.resize((size, size), resample, (0, top - first, size, bottom - first))
 
 
 @contextlib.contextmanager

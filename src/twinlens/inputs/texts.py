@@ -18,7 +18,7 @@ from twinlens.model.spec import TextSpec
 # No vocabulary has a longer token, so this many characters for each position fill the context.
 _CHARS_PER_TOKEN = 32
 _LONG_GAP = re.compile(r"(\s{4})\s+")
-_PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
+_DROP_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -57,10 +57,13 @@ class TextPreprocessor:
         head = ""
         for start in range(0, len(text), length):
             # What yields no tokens must not use up the allowance.
-            head += text[start : start + length]
+            piece = text[start : start + length]
             if self._spec.clean == "siglip":
-                head = _drop_punctuation(head)
-            head = _LONG_GAP.sub(r"\1", head)
+                piece = piece.translate(_DROP_PUNCTUATION)
+            if piece.isspace():
+                head = head.rstrip() + " "
+            else:
+                head += _LONG_GAP.sub(r"\1", piece)
             if len(head.rstrip()) > length:
                 return head[:length], True
         return head, False
@@ -74,11 +77,7 @@ class TextPreprocessor:
             case "clip":
                 return " ".join(_repair(text).lower().split())
             case "siglip":
-                return " ".join(_drop_punctuation(text).lower().split())
-
-
-def _drop_punctuation(text: str) -> str:
-    return _PUNCTUATION.sub("", text.replace("_", " "))
+                return " ".join(text.translate(_DROP_PUNCTUATION).lower().split())
 
 
 def _repair(text: str) -> str:
