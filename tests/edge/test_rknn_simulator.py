@@ -1,5 +1,6 @@
 """Rockchip's real toolkit: export, and the whole back end with its simulator as the NPU."""
 
+import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +18,7 @@ from twinlens.encoder import Choice, Encoder
 from twinlens.errors import Code, ServiceError
 from twinlens.inputs.texts import TextPreprocessor
 from twinlens.model import Model
+from twinlens.model.graph import Graph
 from twinlens.model.spec import TOWERS
 
 pytestmark = pytest.mark.vendor
@@ -76,3 +78,13 @@ def test_export_refuses_a_binary_that_disagrees_with_the_model(
     with pytest.raises(ServiceError, match="gives other vectors than the model"):
         export_rknn(clip, "rk3566", tmp_path, python=rknn_python, towers=["image"])
     assert not list(tmp_path.rglob("*.rknn"))
+
+
+def test_export_names_an_operator_that_is_too_new(clip, rknn_python, tmp_path):
+    graph = Graph.load(clip.graph("image"), prefix="test")
+    graph.opsets[""] = 23
+    next(node for node in graph.nodes if node.op_type == "LayerNormalization").op_type = "RMSNormalization"
+    graph.save(tmp_path / "image.onnx")
+    shutil.copy(clip.folder / "image.reference.npz", tmp_path)
+    with pytest.raises(ServiceError, match="cannot compile the RMSNormalization operator"):
+        export_rknn(replace(clip, folder=tmp_path), "rk3588", tmp_path, python=rknn_python)

@@ -71,7 +71,7 @@ class Network:
             raise ServiceError(Code.INTERNAL, f"The network takes {takes}, not {got}")
         outputs = {tensor.name: np.empty(tensor.shape, tensor.dtype) for tensor in self.outputs}
         arrays = [
-            np.require(inputs[tensor.name], requirements="CA") if is_input else outputs[tensor.name]
+            np.require(inputs[tensor.name], requirements=("C", "A")) if is_input else outputs[tensor.name]
             for tensor, is_input in self._bindings
         ]
         buffers = (c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))

@@ -6,6 +6,7 @@ import sys
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from twinlens.errors import Code, ServiceError
 
@@ -36,6 +37,19 @@ class TensorDescription(ctypes.Structure):
     )
 
 
+SIGNATURES: dict[str, list[Any]] = {
+    "twinlens_version": [],
+    "twinlens_open_runtime": [c_int, c_char_p, POINTER(c_void_p)],
+    "twinlens_close_runtime": [c_void_p],
+    "twinlens_has_device": [c_void_p, c_char_p, POINTER(c_bool)],
+    "twinlens_load": [c_void_p, POINTER(LoadOptions), POINTER(c_void_p)],
+    "twinlens_unload": [c_void_p],
+    "twinlens_tensor_count": [c_void_p],
+    "twinlens_describe": [c_void_p, c_size_t, POINTER(TensorDescription)],
+    "twinlens_run": [c_void_p, POINTER(c_void_p)],
+}
+
+
 def library_path() -> Path:
     """In the Python environment, and named after the source so that an upgrade never meets an old build."""
     digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]
@@ -55,19 +69,10 @@ def library() -> ctypes.CDLL:
         raise ServiceError(
             Code.SETUP, f"Arm NN does not load ({error}): install it, then run `{BUILD_COMMAND}` again"
         ) from error
-    for function, result, arguments in (
-        (shim.twinlens_version, c_char_p, []),
-        (shim.twinlens_open_runtime, c_char_p, [c_int, c_char_p, POINTER(c_void_p)]),
-        (shim.twinlens_close_runtime, c_char_p, [c_void_p]),
-        (shim.twinlens_has_device, c_char_p, [c_void_p, c_char_p, POINTER(c_bool)]),
-        (shim.twinlens_load, c_char_p, [c_void_p, POINTER(LoadOptions), POINTER(c_void_p)]),
-        (shim.twinlens_unload, c_char_p, [c_void_p]),
-        (shim.twinlens_tensor_count, c_size_t, [c_void_p]),
-        (shim.twinlens_describe, c_char_p, [c_void_p, c_size_t, POINTER(TensorDescription)]),
-        (shim.twinlens_run, c_char_p, [c_void_p, POINTER(c_void_p)]),
-    ):
-        function.restype = result
-        function.argtypes = arguments
+    for name, arguments in SIGNATURES.items():
+        function = getattr(shim, name)
+        function.argtypes, function.restype = arguments, c_char_p
+    shim.twinlens_tensor_count.restype = c_size_t
     return shim
 
 

@@ -51,7 +51,7 @@ def _compile(model: Model, tower: Tower, soc: str, python: Path, scratch: Path) 
     np.savez(scratch / "inputs.npz", *(make(reference.inputs) for make in makers))
 
     # -I keeps this package's modules, and the caller's PYTHONPATH, out of the toolkit's imports.
-    command = [python.absolute(), "-I", TOOLKIT_SCRIPT, soc, CUSTOM_STRING]
+    command = [str(python.absolute()), "-I", str(TOOLKIT_SCRIPT), soc, CUSTOM_STRING]
     done = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     log.debug("%s", done.stdout.decode(errors="replace"))
     if done.returncode:

@@ -73,12 +73,9 @@ def _lower(model: Model, tower: Tower) -> Graph:
 
 
 def _gelu(g: Graph, node: onnx.NodeProto) -> None:
+    """The exact form, which the toolkit fuses. The tanh form is within 0.0005 of it, and overflows fp16."""
     x = node.input[0]
-    if attribute(node, "approximate", b"none") == b"tanh":
-        cubic = g.op("Add", x, g.op("Mul", g.op("Pow", x, 3.0), 0.044715))
-        curve = g.op("Tanh", g.op("Mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        curve = g.op("Erf", g.op("Div", x, math.sqrt(2)))
+    curve = g.op("Erf", g.op("Div", x, math.sqrt(2)))
     g.op("Mul", g.op("Mul", x, g.op("Add", curve, 1.0)), 0.5, out=node.output[0])
 
 
