@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,8 @@ class Choice:
 
     backend: BackendSpec
     precisions: Mapping[Tower, Precision]
+    # Which of the runtime's ways to run that precision.
+    variants: Mapping[Tower, str] = field(default_factory=dict)
 
 
 class Encoder:
@@ -51,7 +53,8 @@ class Encoder:
             runtime.check(device)
             backends = {}
             for tower in towers:
-                placement = Placement(device, choice.precisions[tower], threads, options or {}, trial)
+                precision, variant = choice.precisions[tower], choice.variants.get(tower, "")
+                placement = Placement(device, precision, threads, options or {}, trial, variant)
                 backends[tower] = runtime.open_backend(model, tower, placement)
                 opened.callback(backends[tower].close)
             encoder = cls(model, backends)

@@ -2,17 +2,18 @@
 
 import logging
 import math
-import os
-import platform
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from twinlens.backends import RUNTIMES, BackendSpec, load_runtime, parse_backend
+from twinlens.backends.base import HasVariants
+from twinlens.backends.machine import describe_machine
 from twinlens.encoder import Choice, Encoder
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model, cache
@@ -24,10 +25,11 @@ __all__ = ["Choice", "choose"]
 log = logging.getLogger(__name__)
 
 # TensorRT, CoreML and NPUs take minutes to compile or need files of their own, so they must be asked for.
-AUTO_BACKENDS = ("onnxruntime:cuda:0", "torch:cuda:0", "openvino:GPU", "openvino:CPU", "onnxruntime:cpu")
+AUTO_BACKENDS = ("torch:cuda:0", "onnxruntime:cuda:0", "openvino:GPU", "openvino:CPU", "onnxruntime:cpu")
 # On the probes. The least is well above what is promised, since unseen inputs have a longer tail.
 MEAN_AGREEMENT, LEAST_AGREEMENT = 0.999, 0.997
-_TIMED_RUNS = 3
+# A less exact way must take at most this share of the time. A smaller gain may be noise.
+_WORTHWHILE = 0.95
 
 
 def choose(
@@ -41,7 +43,8 @@ def choose(
 ) -> Choice:
     """Measure once for each model, machine and request, and remember the answer in the cache."""
     specs = [parse_backend(spec) for spec in (AUTO_BACKENDS if backend == "auto" else [backend])]
-    key = cache.digest(list(map(str, specs)), precision, sorted(towers), dict(options or {}), _machine(specs))
+    machine = describe_machine({package for spec in specs for package in RUNTIMES[spec.runtime].packages})
+    key = cache.digest(list(map(str, specs)), precision, sorted(towers), dict(options or {}), machine)
     note = model.folder / "choices" / key
     if choice := _recall(note):
         return choice
@@ -53,32 +56,27 @@ def choose(
         if choice := _recall(note):
             return choice
         choice = contest.run(specs)
-        cache.remember(note, {"backend": str(choice.backend), "precisions": choice.precisions})
+        # Leaves the compiled towers in the cache, which may be read-only from here on.
+        Encoder.open(model, choice, threads=1, towers=towers, options=options).close()
+        cache.remember(note, [str(choice.backend), choice.precisions, choice.variants])
         return choice
 
 
 def _recall(note: Path) -> Choice | None:
     stored = cache.recall(note)
-    return Choice(parse_backend(stored["backend"]), stored["precisions"]) if stored else None
+    return Choice(parse_backend(stored[0]), *stored[1:]) if stored else None
 
 
-def _machine(specs: list[BackendSpec]) -> list[object]:
-    """All that decides speed and rounding, found without loading a runtime."""
-    facts: list[object] = [platform.system(), platform.machine()]
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        first_core = iter(lines.readline, "\n")
-        facts += [
-            line for line in first_core if line.startswith(("model name", "flags", "Features", "CPU part"))
-        ]
-    facts += sorted(
-        str(node) for pattern in ("nvidia[0-9]*", "dri/render*") for node in Path("/dev").glob(pattern)
-    )
-    facts += sorted(path.read_text() for path in Path("/sys/class/drm").glob("renderD*/device/device"))
-    facts += [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "ONEDNN_MAX_CPU_ISA")]
-    for package in sorted({package for spec in specs for package in RUNTIMES[spec.runtime].packages}):
-        with suppress(metadata.PackageNotFoundError):
-            facts.append((package, metadata.version(package)))
-    return facts
+class _Way(NamedTuple):
+    precision: Precision
+    variant: str
+
+
+class _Result(NamedTuple):
+    way: _Way
+    # For one item, at full load.
+    seconds: float
+    agrees: bool
 
 
 @dataclass(frozen=True)
@@ -90,77 +88,89 @@ class _Contest:
     options: Mapping[str, str]
 
     def run(self, specs: list[BackendSpec]) -> Choice:
-        results: list[tuple[float, Choice]] = []
+        entries: dict[BackendSpec, dict[Tower, _Result]] = {}
         for spec in specs:
             try:
-                precisions = self._precisions(spec)
-                if len(specs) == len(precisions) == 1:
-                    return Choice(spec, dict.fromkeys(self.towers, precisions[0]))
-                best = {tower: self._fastest(spec, tower, precisions) for tower in self.towers}
+                ways = self._ways(spec)
+                if len(specs) == len(ways) == 1:
+                    return _choice(spec, dict.fromkeys(self.towers, ways[0]))
+                entries[spec] = {tower: self._best(spec, tower, ways) for tower in self.towers}
             except ServiceError as error:
                 log.debug("Passing over %s: %s", spec, error)
                 failure = error
-                continue
-            seconds = math.prod(seconds for seconds, _ in best.values())
-            results.append((seconds, Choice(spec, {tower: best[tower][1] for tower in self.towers})))
-        if not results:
+        if not entries:
             raise failure
-        return min(results, key=lambda result: result[0])[1]
 
-    def _precisions(self, spec: BackendSpec) -> tuple[Precision, ...]:
+        def cost(spec: BackendSpec) -> tuple[int, float]:
+            results = entries[spec].values()
+            return sum(not r.agrees for r in results), math.prod(r.seconds for r in results)
+
+        winner = min(entries, key=cost)
+        if cost(winner)[0]:
+            log.warning("%s in %s strays from fp32 further than auto would allow", winner, self.precision)
+        return _choice(winner, {tower: result.way for tower, result in entries[winner].items()})
+
+    def _ways(self, spec: BackendSpec) -> list[_Way]:
+        """The most exact first."""
         with as_setup_error(f"{spec} cannot be used"):
             runtime = load_runtime(spec.runtime)
             runtime.check(spec.device)
             offered = runtime.precisions(spec.device)
-        if self.precision == "auto":
-            return offered
-        if self.precision not in offered:
-            raise ServiceError(
-                Code.SETUP, f"{spec} does not run {self.precision} here: use auto, {', '.join(offered)}"
+        if self.precision not in ("auto", *offered):
+            message = f"{spec} does not run {self.precision} here: use auto, {', '.join(offered)}"
+            raise ServiceError(Code.SETUP, message)
+        return [
+            _Way(precision, variant)
+            for precision in offered
+            if self.precision in ("auto", precision)
+            for variant in (
+                runtime.variants(spec.device, precision) if isinstance(runtime, HasVariants) else [""]
             )
-        return (self.precision,)
+        ]
 
-    def _fastest(
-        self, spec: BackendSpec, tower: Tower, precisions: tuple[Precision, ...]
-    ) -> tuple[float, Precision]:
-        results = []
-        for precision in precisions:
+    def _best(self, spec: BackendSpec, tower: Tower, ways: list[_Way]) -> _Result:
+        best: _Result | None = None
+        for way in ways:
             try:
-                results.append((self._measure(spec, tower, precision), precision))
+                result = self._measure(spec, tower, way, best.seconds if best and best.agrees else math.inf)
             except ServiceError as error:
-                log.info("Passing over %s for %ss: %s", precision, tower, error)
+                log.info("Passing over %s for %ss: %s", way.precision, tower, error)
                 failure = error
-        if not results:
+                continue
+            if not best or (not result.agrees, result.seconds) < (
+                not best.agrees,
+                _WORTHWHILE * best.seconds,
+            ):
+                best = result
+        if not best:
             raise failure
-        return min(results)
+        return best
 
-    def _measure(self, spec: BackendSpec, tower: Tower, precision: Precision) -> float:
-        """Seconds an item at full load. Raises unless the vectors agree."""
-        import numpy as np
-
+    def _measure(self, spec: BackendSpec, tower: Tower, way: _Way, to_beat: float) -> _Result:
         # One thread's processor time holds steady on a busy machine, where the clock on the wall does not.
         on_cpu = spec.device.lower() == "cpu"
         clock, threads = (time.process_time, 1) if on_cpu else (time.perf_counter, self.threads)
-        choice, reference = Choice(spec, {tower: precision}), self.model.reference(tower)
+        inputs, expected = self.model.reference(tower)
+        choice = _choice(spec, {tower: way})
         opened = Encoder.open(
             self.model, choice, threads=threads, towers=(tower,), options=self.options, trial=True
         )
         with closing(opened) as encoder:
-            cosines = (encoder.encode(tower, reference.inputs) * reference.vectors).sum(axis=1)
-            if self.precision == "auto" and (
-                cosines.mean() < MEAN_AGREEMENT or cosines.min() < LEAST_AGREEMENT
-            ):
-                raise ServiceError(
-                    Code.SETUP,
-                    f"{encoder.description} strays from fp32 "
-                    f"(mean cosine {cosines.mean():.4f}, least {cosines.min():.4f})",
-                )
-            batch = np.resize(reference.inputs, (encoder.batch_size(tower), *reference.inputs.shape[1:]))
-            runs = []
-            for _ in range(_TIMED_RUNS):
+            size, seconds, cosines = encoder.batch_size(tower), math.inf, np.full(len(inputs), np.nan)
+            for run in range(max(2, math.ceil(len(inputs) / size))):
+                items = np.arange(run * size, (run + 1) * size) % len(inputs)
                 start = clock()
-                encoder.encode(tower, batch)
-                runs.append(clock() - start)
-            seconds = min(runs) / len(batch) / (self.threads if on_cpu else 1)
-            log.info("%s: %.1f %ss/s, cosine %.4f", encoder.description, 1 / seconds, tower, cosines.mean())
-        return seconds
+                vectors = encoder.encode(tower, inputs[items])
+                seconds = min(seconds, (clock() - start) / size / (self.threads if on_cpu else 1))
+                cosines[items] = (vectors * expected[items]).sum(axis=1)
+                if run and (way.precision == "fp32" or seconds > 1.1 * to_beat):
+                    break  # the other probes cannot change the outcome
+        mean, least = np.nanmean(cosines), np.nanmin(cosines)
+        name = " ".join(filter(None, (str(spec), *way)))
+        log.info("Trying %s on %ss: about %.1f a second, cosine %.4f to fp32", name, tower, 1 / seconds, mean)
+        return _Result(way, seconds, bool(mean >= MEAN_AGREEMENT and least >= LEAST_AGREEMENT))
+
+
+def _choice(spec: BackendSpec, ways: Mapping[Tower, _Way]) -> Choice:
+    precisions = {tower: way.precision for tower, way in ways.items()}
+    return Choice(spec, precisions, {tower: way.variant for tower, way in ways.items()})

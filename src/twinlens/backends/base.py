@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ class Placement:
     options: Mapping[str, str] = field(default_factory=dict)
     # Opened only to be measured, so nothing that is compiled for it is worth storing.
     trial: bool = False
+    # One of the runtime's `variants`.
+    variant: str = ""
 
 
 class Backend(Protocol):
@@ -60,3 +62,11 @@ class Runtime(Protocol):
         """The precisions that the device runs, the most exact first."""
 
     def open_backend(self, model: "Model", tower: Tower, placement: Placement) -> Backend: ...
+
+
+@runtime_checkable
+class HasVariants(Protocol):
+    """What a runtime's module also defines if it has several ways to run one precision."""
+
+    def variants(self, device: str, precision: Precision) -> tuple[str, ...]:
+        """The ways that are worth measuring, the most exact first."""

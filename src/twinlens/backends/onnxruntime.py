@@ -1,22 +1,50 @@
 """ONNX Runtime on the CPU, CUDA, TensorRT and CoreML."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.base import Backend, Placement
-from twinlens.model import Model
+from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
+from twinlens.backends.machine import needs_narrow_int8
+from twinlens.errors import Code, ServiceError
+from twinlens.model import Model, cache
+from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
 
+Session = Any
+Providers = list[tuple[str, dict[str, str]]]
+
+_CPU: Providers = [("CPUExecutionProvider", {})]
+_GPU_FIX = "install onnxruntime-gpu in place of onnxruntime, with NVIDIA's driver, CUDA and cuDNN"
+# Each device's provider, and what it takes to have it.
+_ACCELERATORS = {
+    "cuda": ("CUDAExecutionProvider", _GPU_FIX),
+    "tensorrt": ("TensorrtExecutionProvider", f"{_GPU_FIX}, and TensorRT"),
+    "coreml": ("CoreMLExecutionProvider", "CoreML needs macOS"),
+}
+_GPU_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
 
 def check(device: str) -> None:
-    pass
+    with as_setup_error("onnxruntime cannot be loaded", "pip install onnxruntime"):
+        import onnxruntime
+    if device == "cpu":
+        return
+    provider, fix = _ACCELERATORS[_kind(device)]
+    with as_setup_error(f"onnxruntime:{device} cannot be used", fix):
+        if provider not in onnxruntime.get_available_providers():
+            raise RuntimeError(f"this build has no {provider}")
+        if device != "coreml":
+            onnxruntime.preload_dlls()  # finds NVIDIA's libraries where pip puts them
+        _session(_trivial_graph(), _options(), _providers(device, {}))
 
 
 def precisions(device: str) -> tuple[Precision, ...]:
-    return ("fp32",)
+    return ("fp32", "int8") if device == "cpu" else ("fp32", "fp16")
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
@@ -25,20 +53,134 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 
 class OnnxRuntimeBackend:
     def __init__(self, model: Model, tower: Tower, placement: Placement) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(model.graph(tower, placement.precision), options)
-        self._feed = Feed(
-            model.folder, model.spec.text, {v.name: v.shape for v in self._session.get_inputs()}
-        )
         self.description = f"onnxruntime:{placement.device} {placement.precision}"
-        self.batch_sizes: tuple[int, ...] = (1,) if tower == "image" else (1, 2, 3, 4)
-        self.concurrency = placement.threads
+        if placement.device == "cpu":
+            self._busy, self._lone = _cpu_sessions(model, tower, placement)
+            self.concurrency, sizes = placement.threads, cpu_batch_sizes(model.spec, tower)
+        else:
+            self._busy = self._lone = _accelerator_session(model, tower, placement)
+            # A second call's copies overlap the first one's arithmetic.
+            self.concurrency, sizes = 2, _GPU_BATCH_SIZES
+        shapes = {value.name: value.shape for value in self._busy.get_inputs()}
+        self._feed = Feed(model.folder, model.spec.text, shapes)
+        self.batch_sizes = (self._feed.fixed_batch,) if self._feed.fixed_batch else sizes
 
     def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
-        return self._session.run(None, self._feed(batch))[0]
+        return (self._lone if alone else self._busy).run(None, self._feed(batch))[0]
 
     def close(self) -> None:
-        del self._session
+        self._busy = self._lone = None
+
+
+def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Session, Session]:
+    """One that runs each call on its caller's thread, and one that spreads a call over all threads."""
+    from onnxruntime import GraphOptimizationLevel
+
+    if given := own_options("onnxruntime", placement.options):
+        raise ServiceError(Code.SETUP, f"onnxruntime:cpu takes no options: remove {', '.join(given)}")
+    graph = model.graph(tower, placement.precision, narrow=needs_narrow_int8())
+
+    def pack(folder: Path) -> None:
+        """Both sessions map the weights that are saved here, in place of each packing a copy."""
+        options = _options()
+        options.optimized_model_filepath = str(folder / graph.name)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+        _session(graph, options, _CPU)
+
+    packed = compiled("onnxruntime", model, tower, placement, pack)
+    sessions = []
+    for threads in sorted({1, min(placement.threads, MOST_THREADS_PER_CALL)}):
+        options = _options(threads)
+        if packed:
+            options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+        sessions.append(_session(packed / graph.name if packed else graph, options, _CPU))
+    return sessions[0], sessions[-1]
+
+
+def _accelerator_session(model: Model, tower: Tower, placement: Placement) -> Session:
+    kind, options, settings = _kind(placement.device), _options(), {}
+    # TensorRT narrows a graph itself, and can then keep its norms in fp32.
+    graph = model.graph(tower, "fp32" if kind == "tensorrt" else placement.precision)
+    store = model.folder / f"{tower}-{kind}-{placement.precision}"
+    storable = store.is_dir() or cache.is_writable(model.folder)
+    if kind == "tensorrt":
+        half = str(placement.precision == "fp16")
+        settings = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
+        settings |= _tensorrt_profile(graph, model.spec.text.context_length)
+        if storable:
+            settings |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(store)}
+    elif kind == "coreml":
+        # CoreML leaves to the CPU much of a graph whose shapes are free.
+        options.add_free_dimension_override_by_name("batch", 1)
+        options.add_free_dimension_override_by_name("length", model.spec.text.context_length)
+        settings = {"ModelFormat": "MLProgram"} | ({"ModelCacheDirectory": str(store)} if storable else {})
+    settings |= own_options("onnxruntime", placement.options)
+    return _session(graph, options, _providers(placement.device, settings))
+
+
+def _tensorrt_profile(graph: Path, context_length: int) -> dict[str, str]:
+    """Without the range of each free dimension, every new shape would build an engine again."""
+    from twinlens.model.graph import Graph, dimensions
+
+    shapes = {value.name: dimensions(value) for value in Graph.load(graph, "").inputs}
+    if all(isinstance(size, int) for shape in shapes.values() for size in shape):
+        return {}
+
+    def at(batch: int, length: int) -> str:
+        def sizes(shape: list[int | str]) -> list[int]:
+            return [
+                size if isinstance(size, int) else length if axis else batch
+                for axis, size in enumerate(shape)
+            ]
+
+        return ",".join(f"{name}:{'x'.join(map(str, sizes(shape)))}" for name, shape in shapes.items())
+
+    largest = at(_GPU_BATCH_SIZES[-1], context_length)
+    return {
+        "trt_profile_min_shapes": at(1, 1),
+        "trt_profile_opt_shapes": largest,
+        "trt_profile_max_shapes": largest,
+    }
+
+
+def _kind(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def _providers(device: str, settings: dict[str, str]) -> Providers:
+    kind, _, index = device.partition(":")
+    card = {} if kind == "coreml" else {"device_id": index or "0"}
+    providers = [(_ACCELERATORS[kind][0], card | settings)]
+    if kind == "tensorrt":  # the nodes that it cannot take stay on the same card
+        providers.append((_ACCELERATORS["cuda"][0], card))
+    return providers
+
+
+def _options(threads: int = 1) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = threads
+    # Threads spin between the nodes of one call, and sleep as soon as it ends.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _session(graph: Path | bytes, options: Any, providers: Providers) -> Session:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=0)
+    # A provider that fails to load is dropped with only a warning.
+    if session.get_providers()[0] != providers[0][0]:
+        raise RuntimeError(f"{providers[0][0]} did not start")
+    session.disable_fallback()
+    return session
+
+
+def _trivial_graph() -> bytes:
+    from onnx import parser
+
+    text = '<ir_version: 9, opset_import: ["": 20]> trivial (float[1] x) => (float[1] y) { y = Relu(x) }'
+    return parser.parse_model(text).SerializeToString()

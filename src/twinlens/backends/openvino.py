@@ -1,22 +1,62 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
+import io
+import mmap
+from pathlib import Path
+from queue import LifoQueue
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.base import Backend, Placement
+from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
+from twinlens.backends.machine import needs_narrow_int8
+from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
+from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
 
+_FLOAT_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+_GPU_BATCH_SIZES = (1, 2, 4, 8, 16)
+_BLOB = "network.blob"
+
 
 def check(device: str) -> None:
-    pass
+    with as_setup_error("openvino cannot be loaded", "pip install openvino"):
+        import openvino
+    if device == "CPU":
+        return
+    # A lone GPU is listed as GPU, and several as GPU.0 and GPU.1.
+    found = openvino.Core().available_devices
+    if device.removesuffix(".0") not in {name.removesuffix(".0") for name in found}:
+        raise ServiceError(
+            Code.SETUP,
+            f"openvino:{device} cannot be used: OpenVINO finds only {', '.join(found)}; "
+            "install Intel's driver, and give this process the device under /dev/dri or /dev/accel",
+        )
 
 
 def precisions(device: str) -> tuple[Precision, ...]:
-    return ("fp32",)
+    import openvino
+
+    if device.startswith("NPU"):
+        return ("fp16",)
+    able = openvino.Core().get_property(device, "OPTIMIZATION_CAPABILITIES")
+    known: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
+    return tuple(precision for precision in known if precision.upper() in able)
+
+
+def variants(device: str, precision: Precision) -> tuple[str, ...]:
+    """For int8, the type of all that lies between the linear layers."""
+    if precision != "int8":
+        return ("",)
+    return (
+        tuple(other for other in ("fp32", "bf16") if other in precisions(device))
+        if device == "CPU"
+        else ("fp16",)
+    )
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
@@ -25,25 +65,125 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 
 class OpenVinoBackend:
     def __init__(self, model: Model, tower: Tower, placement: Placement) -> None:
-        import openvino
-
-        config = {"NUM_STREAMS": placement.threads, "INFERENCE_NUM_THREADS": placement.threads}
-        self._compiled = openvino.Core().compile_model(
-            model.graph(tower, placement.precision),
-            placement.device,
-            config | {"INFERENCE_PRECISION_HINT": "f32"},
-        )
-        shapes = {
-            port.any_name: [d.get_length() if d.is_static else None for d in port.partial_shape]
-            for port in self._compiled.inputs
-        }
-        self._feed = Feed(model.folder, model.spec.text, shapes)
+        network, threads = _Network(model, tower, placement), placement.threads
+        if placement.device == "CPU":
+            # A stream for each thread gives the most throughput, and one wide stream the quickest answer.
+            self._busy = self._lone = _Streams(network, threads, _cpu_config(threads, threads))
+            if threads > 1:
+                self._lone = _Streams(network, 1, _cpu_config(1, min(threads, MOST_THREADS_PER_CALL)))
+            self.concurrency, sizes = threads, cpu_batch_sizes(model.spec, tower)
+        else:
+            self._busy = self._lone = _Streams(network, 2, {})
+            self.concurrency, sizes = 2, _GPU_BATCH_SIZES
+        self._feed = Feed(model.folder, model.spec.text, self._busy.shapes)
+        self.batch_sizes = (self._feed.fixed_batch,) if self._feed.fixed_batch else sizes
         self.description = f"openvino:{placement.device} {placement.precision}"
-        self.batch_sizes: tuple[int, ...] = (1,) if tower == "image" else (1, 2, 3, 4)
-        self.concurrency = placement.threads
 
     def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
-        return self._compiled.create_infer_request().infer(self._feed(batch))[0]
+        return (self._lone if alone else self._busy).run(self._feed(batch))
 
     def close(self) -> None:
-        del self._compiled
+        self._busy.close()
+        self._lone.close()
+
+
+def _cpu_config(streams: int, threads: int) -> dict[str, Any]:
+    # Unpinned, as the other tower and other processes share these cores.
+    return {
+        "NUM_STREAMS": streams,
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+        "ENABLE_HYPER_THREADING": True,
+        "SCHEDULING_CORE_TYPE": "ANY_CORE",
+    }
+
+
+class _Network:
+    """A tower, compiled for its device once and then mapped from the cache."""
+
+    def __init__(self, model: Model, tower: Tower, placement: Placement) -> None:
+        import openvino
+
+        self._core, self._device = openvino.Core(), placement.device
+        precision, variant = placement.precision, placement.variant
+        self._graph = model.graph(
+            tower, "int8" if precision == "int8" else "fp32", narrow=needs_narrow_int8()
+        )
+        float_type = _FLOAT_TYPES.get(variant or precision, "f32")
+        self._config = {"INFERENCE_PRECISION_HINT": float_type} | own_options("openvino", placement.options)
+
+        # Fixed shapes compile to better code, and the NPU takes no others.
+        on_cpu = self._device == "CPU"
+        single = len(cpu_batch_sizes(model.spec, tower)) == 1 if on_cpu else self._device.startswith("NPU")
+        self._free_sizes = (1 if single else -1, -1 if on_cpu else model.spec.text.context_length)
+
+        folder = compiled("openvino", model, tower, placement, self._export)
+        self._blob = np.memmap(folder / _BLOB, np.uint8, "c") if folder else None
+
+    def load(self, config: dict[str, Any]) -> Any:
+        import openvino
+
+        if self._blob is None:
+            return self._compile(config)
+        blob = openvino.Tensor(self._blob, shared_memory=True)
+        return self._core.import_model(blob, self._device, config | self._config)
+
+    def release_pages(self) -> None:
+        """After its first call a network works from its own packed copy of most weights."""
+        if self._blob is not None:
+            self._blob.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
+
+    def _compile(self, config: dict[str, Any]) -> Any:
+        graph = self._core.read_model(self._graph)
+        graph.reshape(
+            {
+                name: [self._free_sizes[axis] if size is None else size for axis, size in enumerate(shape)]
+                for name, shape in _shapes(graph).items()
+            }
+        )
+        return self._core.compile_model(graph, self._device, config | self._config)
+
+    def _export(self, folder: Path) -> None:
+        blob = io.BytesIO()
+        self._compile(_cpu_config(1, 1) if self._device == "CPU" else {}).export_model(blob)
+        (folder / _BLOB).write_bytes(blob.getbuffer())
+
+
+class _Streams:
+    """A loaded network, and a request for each call that it runs at once."""
+
+    def __init__(self, network: _Network, count: int, config: dict[str, Any]) -> None:
+        self._network, self._used = network, False
+        loaded = network.load(config)
+        self.shapes = _shapes(loaded)
+        self._requests: LifoQueue[Any] = LifoQueue()
+        for _ in range(count):
+            self._requests.put(loaded.create_infer_request())
+
+    def run(self, inputs: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        request = self._requests.get()
+        try:
+            # Unlike `infer`, this takes whichever stream is free, not one tied to the calling thread.
+            request.start_async(inputs)
+            request.wait()
+            vectors = request.get_output_tensor().data.astype(np.float32)
+        finally:
+            self._requests.put(request)
+        if not self._used:
+            self._used = True
+            self._network.release_pages()
+        return vectors
+
+    def close(self) -> None:
+        """Let go of the requests, which hold the network. A later call fails at once."""
+        self._requests.queue[:] = [None] * len(self._requests.queue)
+
+
+def _shapes(network: Any) -> dict[str, list[int | None]]:
+    known = {"pixels", "ids", "embeddings"}
+    return {
+        (port.names & known).pop(): [
+            size.get_length() if size.is_static else None for size in port.partial_shape
+        ]
+        for port in network.inputs
+    }

@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +12,19 @@ import numpy as np
 from twinlens import probes
 from twinlens.inputs.images import ImagePreprocessor
 from twinlens.inputs.texts import TextPreprocessor
+from twinlens.model import fp16, int8
 from twinlens.model.feed import TOKEN_TABLE, Feed
 from twinlens.model.graph import Graph, attribute, dimensions, port
 from twinlens.model.readers import Reader
-from twinlens.model.spec import TOWERS, ModelSpec, Tower
+from twinlens.model.spec import TOWERS, ModelSpec, Precision, Tower
 
 log = logging.getLogger(__name__)
+
+# Each precision's files. Both kinds of int8 are built, since a cache may move to another processor.
+_CONVERSIONS: dict[Precision, dict[str, Callable[[Graph], None]]] = {
+    "fp16": {"fp16.onnx": fp16.halve},
+    "int8": {"int8.onnx": int8.quantize, "narrow.onnx": partial(int8.quantize, narrow=True)},
+}
 
 
 def build_model(reader: Reader, source: Path, spec: ModelSpec, folder: Path) -> None:
@@ -29,6 +38,14 @@ def build_model(reader: Reader, source: Path, spec: ModelSpec, folder: Path) -> 
         graph.save(folder / f"{tower}.onnx")
         del graph
         _write_reference(spec, tower, folder)
+
+
+def convert(exact: Path, precision: Precision, folder: Path) -> None:
+    log.info("Converting the %s tower to %s", exact.stem, precision)
+    for name, rewrite in _CONVERSIONS[precision].items():
+        graph = Graph.load(exact, prefix=precision)
+        rewrite(graph)
+        graph.save(folder / name)
 
 
 def _lift_token_table(graph: Graph, path: Path) -> None:
@@ -64,12 +81,3 @@ def _write_reference(spec: ModelSpec, tower: Tower, folder: Path) -> None:
     vectors = np.stack([session.run(None, feed(np.stack([item] * copies)))[0][0] for item in inputs])
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     np.savez(folder / f"{tower}.reference.npz", inputs=inputs, vectors=vectors)
-
-
-def build_narrow(exact: Path, precision: str, path: Path) -> None:
-    from twinlens.model.int8 import quantize
-
-    log.info("Converting the %s tower to %s", exact.stem, precision)
-    graph = Graph.load(exact, prefix=precision)
-    quantize(graph)
-    graph.save(path)

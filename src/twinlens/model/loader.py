@@ -15,17 +15,18 @@ def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> M
     """`name` is a local folder or a hub id. `resize` overrides the checkpoint's way of making squares."""
     root = cache_dir.expanduser().resolve() / cache.FORMAT
     local = Path(name).expanduser()
-    if name and local.is_dir():
+    is_local = bool(name) and local.is_dir()
+    if is_local:
         source = local.resolve()
         note = root / "names" / cache.digest(str(source), _stamps(name, source))
     else:
         source = root / "checkpoints" / name.replace("/", "--").replace("..", "--")
         note = root / "names" / cache.digest(name)
-        if not cache.recall(note) or not cache.is_whole(root / "models" / cache.recall(note)):
-            hub.download(name, source)
 
     key = cache.recall(note)
     if not key or not cache.is_whole(root / "models" / key):
+        if not is_local and not (key and source.is_dir()):  # a note is only made after a whole download
+            hub.download(name, source)
         key = _build(name, source, root / "models")
         cache.remember(note, key)
     folder = root / "models" / key

@@ -30,18 +30,22 @@ class Model:
     def tokenizer_path(self) -> Path:
         return self.folder / "tokenizer.json"
 
-    def graph(self, tower: Tower, precision: Precision = "fp32") -> Path:
-        """The tower's ONNX file, built on first use. `twinlens.model.feed.Feed` makes its inputs."""
+    def graph(self, tower: Tower, precision: Precision = "fp32", *, narrow: bool = False) -> Path:
+        """The tower's ONNX file, built on first use. `twinlens.model.feed.Feed` makes its inputs.
+
+        `narrow` asks for int8 weights that are safe on processors without VNNI.
+        """
         exact = self.folder / f"{tower}.onnx"
         if precision in ("fp32", "bf16"):  # runtimes narrow to bf16 themselves
             return exact
 
         def build(draft: Path) -> None:
-            from twinlens.model.build import build_narrow
+            from twinlens.model.build import convert
 
-            build_narrow(exact, precision, draft / exact.name)
+            convert(exact, precision, draft)
 
-        return cache.ensure(self.folder / f"{tower}-{precision}", build) / exact.name
+        name = "narrow.onnx" if narrow and precision == "int8" else f"{precision}.onnx"
+        return cache.ensure(self.folder / f"{tower}-{precision}", build) / name
 
     def reference(self, tower: Tower) -> Reference:
         with np.load(self.folder / f"{tower}.reference.npz") as stored:

@@ -21,6 +21,8 @@ class ImageSpec:
     short_side: int | None = None
     # Where the margin is odd: transformers rounds the crop's offset down, torchvision to even.
     crop_rounding: Literal["floor", "even"] = "floor"
+    # The side of a vision transformer's patches, where it is known.
+    patch: int | None = None
 
 
 @dataclass(frozen=True)

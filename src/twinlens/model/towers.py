@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import TensorProto
 
+from twinlens.model import int8
 from twinlens.model.graph import Graph, port
 from twinlens.model.spec import ModelSpec
 
@@ -71,7 +73,7 @@ class TowerBuilder:
         x = g.op("Add", x, g.op("Slice", positions, [0], length, [0]))
         causal = np.triu(np.full((spec.text.context_length,) * 2, -1e4, np.float32), 1)
         mask = g.op("Slice", causal, [0, 0], g.op("Concat", length, length, axis=0))
-        is_end = g.op("Cast", g.op("Equal", "ids", np.int32(end_id)), to=1)
+        is_end = g.op("Cast", g.op("Equal", "ids", np.int32(end_id)), to=TensorProto.FLOAT)
         end = g.op("ArgMax", is_end, axis=1)
 
         def at_end(y: str) -> str:
@@ -87,10 +89,10 @@ class TowerBuilder:
         g.inputs.append(port("pixels", np.uint8, "batch", image.size, image.size, 3))
         kernel = self._weight("vision_model.embeddings.patch_embedding.weight")
         width, _, patch, _ = kernel.shape
-        grid, x = image.size // patch, "pixels"
+        grid, x = image.size // patch, g.op("Cast", "pixels", to=TensorProto.FLOAT)
         if grid * patch != image.size:
             x = g.op("Slice", x, [0, 0], [grid * patch] * 2, [1, 2])
-        x = g.op("Reshape", g.op("Cast", x, to=1), [0, grid, patch, grid, patch * 3])
+        x = g.op("Reshape", x, [0, grid, patch, grid, patch * 3])
         x = g.op("Reshape", g.op("Transpose", x, perm=[0, 1, 3, 2, 4]), [0, grid * grid, patch * patch * 3])
         mean, std = np.tile(image.mean, patch * patch), np.tile(image.std, patch * patch)
         x = g.op("Mul", g.op("Sub", x, 255 * mean), 1 / (255 * std))
@@ -120,7 +122,11 @@ class TowerBuilder:
         g, heads = self._graph, self._architecture.heads
         q, k, v, out = (self._layer(f"{name}.{part}_proj") for part in ("q", "k", "v", "out"))
         width = len(q[1])
-        scale = (width // heads) ** -0.5
+        scale, spread = (width // heads) ** -0.5, width // heads % int8.BLOCK == 0
+        if spread:  # what int8 would do to the output layer's input at every run folds exactly into V
+            gain = int8.balance(out[0])
+            v = int8.rotate(v[0] * gain), int8.rotate(v[1] * gain)
+            out = int8.rotate_inputs(out[0] / gain[:, None]), out[1]
 
         def by_head(x: str, layer: Linear, order: list[int]) -> str:
             x = g.op("Reshape", self._linear(x, layer), [0, 0, heads, width // heads])
@@ -133,7 +139,7 @@ class TowerBuilder:
         )
         weights = g.op("Softmax", g.op("Add", scores, mask) if mask else scores, axis=-1)
         x = g.op("Transpose", g.op("MatMul", weights, by_head(keys, v, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
-        return self._linear(g.op("Reshape", x, [0, 0, width]), out)
+        return self._linear(g.op("Reshape", x, [0, 0, width]), out, int8.SPREAD if spread else "")
 
     def _attention_pool(self, x: str, name: str) -> str:
         """The one query is a constant: fold it into the keys, and project the values after averaging."""
@@ -147,7 +153,7 @@ class TowerBuilder:
         means = g.op("Unsqueeze", g.op("MatMul", weights, x), [2])
         values = g.op("MatMul", means, wv.reshape(heads, -1, width).transpose(0, 2, 1))
         out, bias = self._layer(f"{name}.attention.out_proj")
-        return self._linear(g.op("Reshape", values, [0, 1, width]), (out, bias + bv @ out))
+        return self._linear(g.op("Reshape", values, [0, 1, width]), (out, bias + bv @ out), int8.EXACT)
 
     def _mlp(self, x: str, name: str) -> str:
         x = self._linear(x, self._layer(f"{name}.fc1"))
@@ -161,8 +167,8 @@ class TowerBuilder:
     def _layer(self, name: str) -> Linear:
         return self._weight(f"{name}.weight").T, self._weight(f"{name}.bias")
 
-    def _linear(self, x: str, layer: Linear) -> str:
-        return self._graph.op("Add", self._graph.op("MatMul", x, layer[0]), layer[1])
+    def _linear(self, x: str, layer: Linear, note: str = "") -> str:
+        return self._graph.op("Add", self._graph.op("MatMul", x, layer[0], doc_string=note), layer[1])
 
     def _finish(self, x: str, spec: ModelSpec) -> Graph:
         self._graph.op("Reshape", x, [-1, spec.dimensions], out="vectors")

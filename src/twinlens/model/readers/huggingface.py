@@ -19,7 +19,7 @@ _CLIP = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "num_hidden_layers"
 _SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "num_hidden_layers": 12}
 _DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "clip": {
-        "vision": {**_CLIP, "num_attention_heads": 12, "image_size": 224},
+        "vision": {**_CLIP, "num_attention_heads": 12, "image_size": 224, "patch_size": 32},
         "text": {**_CLIP, "num_attention_heads": 8, "max_position_embeddings": 77, "eos_token_id": 49407},
         "processor": {
             "resample": 3,
@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "siglip": {
-        "vision": {**_SIGLIP, "num_attention_heads": 12, "image_size": 224},
+        "vision": {**_SIGLIP, "num_attention_heads": 12, "image_size": 224, "patch_size": 16},
         "text": {**_SIGLIP, "num_attention_heads": 12, "max_position_embeddings": 64},
         "processor": {
             "resample": 3,
@@ -117,6 +117,7 @@ def _image_spec(folder: Path) -> ImageSpec:
         filter=_FILTERS[config["resample"]],
         mean=tuple(config["image_mean"]) if normalised else (0.0, 0.0, 0.0),
         std=tuple(config["image_std"]) if normalised else (1.0, 1.0, 1.0),
+        patch=_config(folder, "vision")["patch_size"],
         short_side=short_side if crop and short_side != size else None,
     )
 

@@ -1,0 +1,49 @@
+"""What the back ends that run a model's ONNX graphs have in common."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from twinlens.backends import RUNTIMES
+from twinlens.backends.base import Placement
+from twinlens.backends.machine import describe_machine
+from twinlens.errors import ServiceError
+from twinlens.model import Model, cache
+from twinlens.model.spec import ModelSpec, Tower
+
+# One item has too little work to share among more.
+MOST_THREADS_PER_CALL = 16
+# With this many tokens in a batch, a core spends its time on arithmetic, not on reading weights.
+_TOKENS_PER_BATCH = 192
+_SHORT_PROMPT = 12
+
+
+def cpu_batch_sizes(spec: ModelSpec, tower: Tower) -> tuple[int, ...]:
+    """Up to the smallest batch that runs at full speed, since a larger one only makes others wait."""
+    if tower == "text":
+        largest = math.ceil(
+            2 * _TOKENS_PER_BATCH / (_SHORT_PROMPT if spec.text.trimmable else spec.text.context_length)
+        )
+    else:
+        largest = math.ceil(_TOKENS_PER_BATCH / (spec.image.size // (spec.image.patch or 1)) ** 2)
+    return tuple(range(1, min(largest, 32) + 1))
+
+
+def own_options(runtime: str, options: Mapping[str, str]) -> dict[str, str]:
+    """The `<runtime>.<key>` options, by key."""
+    prefix = f"{runtime}."
+    return {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
+
+
+def compiled(
+    runtime: str, model: Model, tower: Tower, placement: Placement, build: Callable[[Path], None]
+) -> Path | None:
+    """The folder that `build` has filled for this tower on this machine, or None where it cannot be kept."""
+    if placement.trial:
+        return None
+    how = placement.device, placement.precision, placement.variant, own_options(runtime, placement.options)
+    key = cache.digest(how, describe_machine(RUNTIMES[runtime].packages))
+    try:
+        return cache.ensure(model.folder / f"{tower}-{runtime}-{key}", build)
+    except ServiceError:
+        return None
