@@ -1,0 +1,190 @@
+"""The output of `twinlens embed` while it grows.
+
+New vectors go to a journal in the folder OUT.partial, one transaction each. OUT itself changes once, at the end,
+by a rename, so it is whole at every moment.
+"""
+
+import fcntl
+import os
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinlens import store
+from twinlens.cli.sources import file_stamp
+from twinlens.cli.tables import from_blob, to_blob, to_row
+from twinlens.errors import Code, ServiceError
+from twinlens.store import Column, Entry, Origin, Saved
+
+_LOCK, _JOURNAL, _DRAFT = "lock", f"journal-{store.FORMAT_VERSION}.sqlite", "draft"
+
+# `entries` is the output as it will be: the rows of the earlier OUT in their places, then the journal's.
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS origin (model, fingerprint, dimensions);
+CREATE TABLE IF NOT EXISTS journal (key UNIQUE, name, path, stamp, vector);
+CREATE TEMP TABLE entries (key UNIQUE, name, path, stamp);
+"""
+
+
+class Output:
+    def __init__(self, path: Path, folder: Path, database: sqlite3.Connection) -> None:
+        self._path = path
+        self._folder = folder
+        self._database = database
+        self._stamp = _stamp(path)
+        self._earlier = Saved(path) if self._stamp else None
+        database.executescript(_SCHEMA)
+        if self._earlier:
+            if extras := self._earlier.extras:
+                raise ServiceError(
+                    Code.INVALID,
+                    f"{path} has arrays that would be lost ({', '.join(extras)}): use another file",
+                )
+            database.execute("BEGIN")
+            database.executemany(
+                "INSERT INTO entries VALUES (?, ?, ?, ?)", map(to_row, self._earlier.entries())
+            )
+            database.execute("COMMIT")
+
+    def has(self, entry: Entry) -> bool:
+        """Whether its vector is stored, and still true of it."""
+        for table in ("journal", "entries"):
+            query = f"SELECT stamp FROM {table} WHERE key = ?"
+            if row := self._database.execute(query, (to_blob(entry.key),)).fetchone():
+                return from_blob(row[0]) == entry.stamp
+        return False
+
+    @property
+    def unsaved(self) -> int:
+        """How many vectors are in the journal alone."""
+        return self._database.execute("SELECT count(*) FROM journal").fetchone()[0]
+
+    def begin(self, origin: Origin) -> None:
+        if self._earlier:
+            self._earlier.origin.require(origin, self._path)
+        if self.unsaved:
+            Origin(*self._database.execute("SELECT * FROM origin").fetchone()).require(origin, self._folder)
+        self._database.execute(
+            "REPLACE INTO origin (rowid, model, fingerprint, dimensions) VALUES (1, ?, ?, ?)", origin
+        )
+        self._origin = origin
+
+    def add(self, entry: Entry, vector: NDArray[np.float32]) -> None:
+        row = (*to_row(entry), vector.astype(store.VECTOR_TYPE).tobytes())
+        self._database.execute("REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", row)
+
+    def finish(self) -> int:
+        """Merge the journal into OUT, and return how many vectors that holds."""
+        if not self.unsaved:
+            return self._earlier.count if self._earlier else 0
+        self._database.execute(
+            "INSERT INTO entries SELECT key, name, path, stamp FROM journal ORDER BY rowid "
+            "ON CONFLICT DO UPDATE SET name = excluded.name, stamp = excluded.stamp"
+        )
+        (count,) = self._database.execute("SELECT count(*) FROM entries").fetchone()
+        columns = dict(zip(store.COLUMNS, map(self._column, Entry._fields), strict=True))
+        draft = self._folder / _DRAFT
+        with draft.open("wb") as file:
+            if self._earlier:
+                shutil.copymode(self._path, draft)
+            store.write(file, self._origin, count, self._vectors(), columns)
+            file.flush()
+            os.fsync(file)
+        if _stamp(self._path) != self._stamp:
+            raise ServiceError(
+                Code.INVALID, f"another program changed {self._path} meanwhile: run this again"
+            )
+        draft.replace(self._path.resolve())
+        # The journal may go only once the rename would outlast a power cut.
+        _sync_folder(self._folder.parent)
+        return count
+
+    def _vectors(self) -> Iterator[bytes]:
+        fresh = self._database.execute(
+            "SELECT vector FROM entries LEFT JOIN journal USING (key) ORDER BY entries.rowid"
+        )
+        for earlier in self._earlier.vectors() if self._earlier else ():
+            yield next(fresh)[0] or earlier.astype(store.VECTOR_TYPE).tobytes()
+        yield from (vector for (vector,) in fresh)
+
+    def _column(self, field: str) -> Column:
+        def values() -> Iterator[str]:
+            for (value,) in self._database.execute(f"SELECT {field} FROM entries ORDER BY rowid"):
+                yield from_blob(value)
+
+        return Column(max(map(len, values())), values())
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[Output]:
+    """The journal is kept if the block fails with work in it."""
+    if path.suffix.lower() != store.SUFFIX:
+        raise ServiceError(
+            Code.INVALID, f"the output is a NumPy archive: give {path} the ending {store.SUFFIX}"
+        )
+    folder = Path(f"{os.path.realpath(path)}.partial")
+    try:
+        with _held(folder, path):
+            spent = not (folder / _JOURNAL).exists()
+            try:
+                with closing(sqlite3.connect(folder / _JOURNAL, isolation_level=None)) as database:
+                    try:
+                        yield Output(path, folder, database)
+                    except BaseException:
+                        with suppress(sqlite3.Error):
+                            spent = not database.execute("SELECT 1 FROM journal").fetchone()
+                        raise
+                    spent = True
+            finally:
+                (folder / _DRAFT).unlink(missing_ok=True)
+                if spent:
+                    for file in folder.glob(f"{_JOURNAL}*"):
+                        file.unlink()
+    except (OSError, sqlite3.OperationalError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ServiceError(Code.SETUP, f"cannot write {path}: {cause}") from None
+    except sqlite3.DatabaseError as error:
+        raise ServiceError(Code.SETUP, f"cannot go on from {folder} ({error}): remove that folder") from None
+
+
+@contextmanager
+def _held(folder: Path, output: Path) -> Iterator[None]:
+    """Keep other runs out of the folder. The kernel lets go when this process ends, however it ends."""
+    folder.mkdir(exist_ok=True)
+    path = folder / _LOCK
+    with path.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A run that was just ending may have removed the file that this one opened.
+            held = os.path.samestat(os.fstat(lock.fileno()), path.stat())
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        if not held:
+            raise ServiceError(Code.UNAVAILABLE, f"another `twinlens embed` is writing {output}")
+        try:
+            yield
+        finally:
+            path.unlink()
+            lock.close()
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _stamp(path: Path) -> str | None:
+    return file_stamp(path.stat()) if path.exists() else None
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
