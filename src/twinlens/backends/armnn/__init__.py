@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.backends import compiled, onnxruntime
+from twinlens.backends import onnxruntime, precompiled
 from twinlens.backends.armnn import opencl, shim
 from twinlens.backends.armnn.gpu import with_stored_work
 from twinlens.backends.armnn.network import Network, Settings
@@ -51,11 +51,12 @@ def precisions(device: str) -> tuple[Precision, ...]:
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
-    options = compiled.read_options("armnn", placement.options, OPTIONS)
+    options = precompiled.read_options("armnn", placement.options, OPTIONS)
     check(placement.device)
     if tower == "text":
-        return onnxruntime.open_backend(model, tower, replace(placement, device="cpu", precision="fp32"))
-    path = compiled.find_network(
+        on_cpu = replace(placement, device="cpu", precision="fp32", options={})
+        return onnxruntime.open_backend(model, tower, on_cpu)
+    path = precompiled.find_network(
         model, options.get("folder", ""), NETWORKS, "use a model that has one, or set the option armnn.folder"
     )
     settings = Settings(
@@ -81,17 +82,19 @@ class ArmnnBackend:
         if not (
             len(inputs) == len(outputs) == 1
             and inputs[0].dtype.kind == "f"
-            and compiled.takes_images(inputs[0].shape, self._image)
+            and precompiled.takes_images(inputs[0].shape, self._image)
             and np.prod(outputs[0].shape) == inputs[0].shape[0] * model.spec.dimensions
         ):
             self._network.close()
-            raise compiled.mismatch(path, inputs + outputs, model)
+            raise precompiled.mismatch(path, inputs + outputs, model)
         self.batch_sizes: tuple[int, ...] = inputs[0].shape[:1]
         self.description = f"armnn:{settings.device} {'fp16' if settings.fp16 else 'fp32'}"
 
     def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
         name, shape, dtype = self._network.inputs[0]
-        pixels = compiled.lay_out(compiled.normalise(batch, self._image), shape).astype(dtype, copy=False)
+        pixels = precompiled.lay_out(precompiled.normalise(batch, self._image), shape).astype(
+            dtype, copy=False
+        )
         (vectors,) = self._network.run({name: pixels}).values()
         return vectors.reshape(len(batch), -1).astype(np.float32, copy=False)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.backends import compiled
+from twinlens.backends import precompiled
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.rknn import driver, socs
 from twinlens.backends.rknn.inputs import Metadata, fits, input_makers
@@ -28,9 +28,9 @@ def precisions(device: str) -> tuple[Precision, ...]:
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
     soc = socs.resolve(placement.device)
     counts = [str(count + 1) for count in range(socs.NPU_CORES[soc])]
-    options = compiled.read_options("rknn", placement.options, {"folder": None, "cores": counts})
+    options = precompiled.read_options("rknn", placement.options, {"folder": None, "cores": counts})
     fix = f"make it with `twinlens export --rknn {soc}`"
-    path = compiled.find_network(model, options.get("folder", ""), [binary_name(tower, soc)], fix)
+    path = precompiled.find_network(model, options.get("folder", ""), [binary_name(tower, soc)], fix)
     try:
         return RknnBackend(model, tower, path, soc, int(options.get("cores", counts[-1])))
     except driver.DriverError as error:
@@ -38,7 +38,7 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 
 
 def binary_name(tower: Tower, soc: str) -> str:
-    return f"{compiled.TOWER_FOLDERS[tower]}/rknpu/{soc}/model.rknn"
+    return f"{precompiled.TOWER_FOLDERS[tower]}/rknpu/{soc}/model.rknn"
 
 
 class RknnBackend:
@@ -78,7 +78,7 @@ class RknnBackend:
         listed = [] if metadata.shape_count == 1 else context.listed_shapes()
         shapes = [shape for shape in listed or [tensors[0].shape] if fits(shape, model, tower)]
         if not shapes:
-            raise compiled.mismatch(path, tensors, model)
+            raise precompiled.mismatch(path, tensors, model)
         if len(tensors) == 1:
             tensors = [tensors[0]._replace(shape=shapes[0])]
         self._has_listed_shapes = bool(listed)

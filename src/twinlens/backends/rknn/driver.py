@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.backends.compiled import Tensor
+from twinlens.backends.precompiled import Tensor
 from twinlens.errors import Code, ServiceError
 
 LIBRARY = "librknnrt.so"

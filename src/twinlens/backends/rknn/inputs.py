@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.backends.compiled import Tensor, lay_out, mismatch, normalise, takes_images
+from twinlens.backends.precompiled import Tensor, lay_out, mismatch, normalise, takes_images
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.feed import Feed

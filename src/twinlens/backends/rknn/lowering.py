@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from twinlens.backends.compiled import Tensor
+from twinlens.backends.precompiled import Tensor
 from twinlens.backends.rknn.inputs import IS_TOKEN
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model

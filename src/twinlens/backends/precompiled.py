@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from twinlens.backends.graphs import own_options
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.spec import ImageSpec, Tower
@@ -59,9 +60,7 @@ def read_options(
     runtime: str, options: Mapping[str, str], allowed: Mapping[str, Sequence[str] | None]
 ) -> dict[str, str]:
     """The `<runtime>.<key>` options by key. `allowed` lists each key's values, or has None for any."""
-    own = {
-        key.removeprefix(f"{runtime}."): value for key, value in options.items() if key.startswith(runtime)
-    }
+    own = own_options(runtime, options)
     for key, value in own.items():
         if key not in allowed:
             known = ", ".join(f"{runtime}.{known}" for known in allowed)
