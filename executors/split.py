@@ -64,4 +64,4 @@ def _content(doc: Doc) -> tuple[str | None, Hashable]:
         return source, doc.tensor.SerializeToString()
     if source and (content := getattr(doc, source)):
         return source, content
-    return ("uri", doc.uri) if doc.uri else (source, None)
+    return ("uri", doc.uri) if doc.uri else (None, None)

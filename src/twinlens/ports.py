@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+from contextlib import suppress
 
 from twinlens.errors import Code, ServiceError
 
@@ -28,6 +29,10 @@ def reserve(host: str, port: int) -> socket.socket:
         raise ServiceError(
             Code.SETUP, f"cannot listen on {join_address(host, port)}: {error.strerror}"
         ) from None
+    # Linux remembers that the port was bound for reuse, until a socket binds it without.
+    with socket.socket(holder.family) as plain, suppress(OSError):
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        plain.bind(holder.getsockname())
     return holder
 
 
