@@ -1,0 +1,90 @@
+"""What every request passes: who may call, the headers of every reply, and errors on their way out."""
+
+import ipaddress
+import re
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from twinlens import metrics
+from twinlens.auth import check_key
+from twinlens.errors import Code
+from twinlens.gateway.http.replies import Refusal, error_reply
+from twinlens.gateway.service import Service
+from twinlens.logs import as_service_error
+from twinlens.wire import FINGERPRINT_KEY
+
+_BROWSER_RULES = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "cross-origin-resource-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service, public_paths: frozenset[str]) -> None:
+        self._app, self._public_paths = app, public_paths
+        settings = service.settings
+        self._key, self._own_name = settings.key, settings.host.lower()
+        # With neither a key nor no_auth, the launcher has made sure that the host is a loopback one.
+        self._local_only = not self._key and (not settings.no_auth or _is_loopback(self._own_name))
+        self._headers = [(name.encode(), value.encode()) for name, value in _BROWSER_RULES.items()]
+        self._fingerprint = (FINGERPRINT_KEY.encode(), service.info.fingerprint.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        extra = self._headers
+        public = scope["path"] in self._public_paths
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], *extra]}
+            await send(message)
+
+        try:
+            headers = Headers(scope=scope)
+            if self._local_only:
+                self._refuse_foreign_host(headers)
+            if not public:
+                _refuse_other_origins(headers)
+                check_key(self._key, headers.get("authorization"))
+                extra = [*extra, self._fingerprint]
+            await self._app(scope, receive, send_with_headers)
+        except ClientDisconnect:
+            pass
+        except Exception as raised:
+            error = as_service_error(raised, "gateway")
+            if not public:
+                metrics.ERRORS.labels("request", error.code).inc()
+            await error_reply(error)(scope, receive, send_with_headers)
+
+    def _refuse_foreign_host(self, headers: Headers) -> None:
+        """A web page can point its own name at 127.0.0.1, and then counts as the same origin."""
+        name = re.sub(r":\d*$", "", headers.get("host", self._own_name)).strip("[]").lower()
+        if name != self._own_name and not _is_loopback(name):
+            raise Refusal(
+                403,
+                Code.UNAUTHENTICATED,
+                "a server without a key answers only to localhost: set TWINLENS_API_KEY to use another name",
+            )
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _refuse_other_origins(headers: Headers) -> None:
+    """Sec-Fetch-Site holds behind a proxy that rewrites Host, but browsers send it only to secure origins."""
+    if site := headers.get("sec-fetch-site"):
+        foreign = site not in ("same-origin", "none")
+    else:
+        origin = headers.get("origin")
+        foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
+    if foreign:
+        raise Refusal(403, Code.UNAUTHENTICATED, "web pages from other origins may not call this server")
