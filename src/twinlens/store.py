@@ -15,8 +15,10 @@ from twinlens.errors import Code, ServiceError
 
 FORMAT_VERSION = 1
 SUFFIX = ".npz"
+# Of the folder that holds the work of an unfinished run.
+UNFINISHED_SUFFIX = ".partial"
 VECTOR_TYPE = np.dtype("<f4")
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 15
 
 
 class Entry(NamedTuple):

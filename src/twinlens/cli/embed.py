@@ -58,7 +58,7 @@ def run(parsed: argparse.Namespace) -> int:
             raise
 
     if total:
-        parts = {"new": new, "unchanged": unchanged, "kept from earlier runs": total - new - unchanged}
+        parts = {"new": new, "done before": unchanged, "others kept": total - new - unchanged}
         detail = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count)
         say(f"{parsed.output} holds {counted(total, 'vector')}: {detail}")
     status = troubles.sum_up()

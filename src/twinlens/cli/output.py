@@ -9,8 +9,9 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,6 @@ class Output:
         self._database = database
         self._stamp = _stamp(path)
         self._earlier = Saved(path) if self._stamp else None
-        database.executescript(_SCHEMA)
         if self._earlier:
             if extras := self._earlier.extras:
                 raise ServiceError(
@@ -57,45 +57,44 @@ class Output:
     def has(self, entry: Entry) -> bool:
         """Whether its vector is stored, and still true of it."""
         for table in ("journal", "entries"):
-            query = f"SELECT stamp FROM {table} WHERE key = ?"
-            if row := self._database.execute(query, (to_blob(entry.key),)).fetchone():
+            if row := self._run(f"SELECT stamp FROM {table} WHERE key = ?", to_blob(entry.key)):
                 return from_blob(row[0]) == entry.stamp
         return False
-
-    @property
-    def unsaved(self) -> int:
-        """How many vectors are in the journal alone."""
-        return self._database.execute("SELECT count(*) FROM journal").fetchone()[0]
 
     def begin(self, origin: Origin) -> None:
         if self._earlier:
             self._earlier.origin.require(origin, self._path)
-        if self.unsaved:
-            Origin(*self._database.execute("SELECT * FROM origin").fetchone()).require(origin, self._folder)
-        self._database.execute(
-            "REPLACE INTO origin (rowid, model, fingerprint, dimensions) VALUES (1, ?, ?, ?)", origin
-        )
-        self._origin = origin
+        if self._run("SELECT 1 FROM journal"):
+            Origin(*self._run("SELECT * FROM origin")).require(origin, self._folder)
+        self._run("REPLACE INTO origin (rowid, model, fingerprint, dimensions) VALUES (1, ?, ?, ?)", *origin)
 
     def add(self, entry: Entry, vector: NDArray[np.float32]) -> None:
-        row = (*to_row(entry), vector.astype(store.VECTOR_TYPE).tobytes())
-        self._database.execute("REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", row)
+        self._run("REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", *to_row(entry), _to_bytes(vector))
 
     def finish(self) -> int:
         """Merge the journal into OUT, and return how many vectors that holds."""
-        if not self.unsaved:
-            return self._earlier.count if self._earlier else 0
-        self._database.execute(
+        self._run(
             "INSERT INTO entries SELECT key, name, path, stamp FROM journal ORDER BY rowid "
-            "ON CONFLICT DO UPDATE SET name = excluded.name, stamp = excluded.stamp"
+            "ON CONFLICT (key) DO UPDATE SET name = excluded.name, stamp = excluded.stamp"
         )
-        (count,) = self._database.execute("SELECT count(*) FROM entries").fetchone()
+        (count,) = self._run("SELECT count(*) FROM entries")
+        if self._run("SELECT 1 FROM journal"):
+            with _writing(self._path):
+                self._save(count)
+        return count
+
+    def _run(self, statement: str, *values: object) -> Any:
+        with _writing(self._path):
+            return self._database.execute(statement, values).fetchone()
+
+    def _save(self, count: int) -> None:
+        origin = Origin(*self._run("SELECT * FROM origin"))
         columns = dict(zip(store.COLUMNS, map(self._column, Entry._fields), strict=True))
         draft = self._folder / _DRAFT
         with draft.open("wb") as file:
             if self._earlier:
                 shutil.copymode(self._path, draft)
-            store.write(file, self._origin, count, self._vectors(), columns)
+            store.write(file, origin, count, self._vectors(), columns)
             file.flush()
             os.fsync(file)
         if _stamp(self._path) != self._stamp:
@@ -105,14 +104,13 @@ class Output:
         draft.replace(self._path.resolve())
         # The journal may go only once the rename would outlast a power cut.
         _sync_folder(self._folder.parent)
-        return count
 
     def _vectors(self) -> Iterator[bytes]:
         fresh = self._database.execute(
             "SELECT vector FROM entries LEFT JOIN journal USING (key) ORDER BY entries.rowid"
         )
         for earlier in self._earlier.vectors() if self._earlier else ():
-            yield next(fresh)[0] or earlier.astype(store.VECTOR_TYPE).tobytes()
+            yield next(fresh)[0] or _to_bytes(earlier)
         yield from (vector for (vector,) in fresh)
 
     def _column(self, field: str) -> Column:
@@ -125,39 +123,52 @@ class Output:
 
 @contextmanager
 def open_output(path: Path) -> Iterator[Output]:
-    """The journal is kept if the block fails with work in it."""
     if path.suffix.lower() != store.SUFFIX:
         raise ServiceError(
             Code.INVALID, f"the output is a NumPy archive: give {path} the ending {store.SUFFIX}"
         )
-    folder = Path(f"{os.path.realpath(path)}.partial")
+    with ExitStack() as stack:
+        with _writing(path):
+            folder = stack.enter_context(_held(path))
+            output = Output(path, folder, stack.enter_context(_journal(folder)))
+        yield output
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with _held(folder, path):
-            spent = not (folder / _JOURNAL).exists()
-            try:
-                with closing(sqlite3.connect(folder / _JOURNAL, isolation_level=None)) as database:
-                    try:
-                        yield Output(path, folder, database)
-                    except BaseException:
-                        with suppress(sqlite3.Error):
-                            spent = not database.execute("SELECT 1 FROM journal").fetchone()
-                        raise
-                    spent = True
-            finally:
-                (folder / _DRAFT).unlink(missing_ok=True)
-                if spent:
-                    for file in folder.glob(f"{_JOURNAL}*"):
-                        file.unlink()
+        yield
     except (OSError, sqlite3.OperationalError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise ServiceError(Code.SETUP, f"cannot write {path}: {cause}") from None
     except sqlite3.DatabaseError as error:
-        raise ServiceError(Code.SETUP, f"cannot go on from {folder} ({error}): remove that folder") from None
+        raise ServiceError(Code.SETUP, f"{_folder_of(path)} is damaged ({error}): remove it") from None
 
 
 @contextmanager
-def _held(folder: Path, output: Path) -> Iterator[None]:
+def _journal(folder: Path) -> Iterator[sqlite3.Connection]:
+    """It stays on disk only if the block fails with work in it."""
+    spent = not (folder / _JOURNAL).exists()
+    database = sqlite3.connect(folder / _JOURNAL, isolation_level=None)
+    try:
+        database.executescript(_SCHEMA)
+        spent = False
+        yield database
+        spent = True
+    finally:
+        (folder / _DRAFT).unlink(missing_ok=True)
+        with suppress(sqlite3.Error):
+            spent = spent or not database.execute("SELECT 1 FROM journal").fetchone()
+        database.close()
+        if spent:
+            for file in folder.glob(f"{_JOURNAL}*"):
+                file.unlink()
+
+
+@contextmanager
+def _held(output: Path) -> Iterator[Path]:
     """Keep other runs out of the folder. The kernel lets go when this process ends, however it ends."""
+    folder = _folder_of(output)
     folder.mkdir(exist_ok=True)
     path = folder / _LOCK
     with path.open("a") as lock:
@@ -170,12 +181,20 @@ def _held(folder: Path, output: Path) -> Iterator[None]:
         if not held:
             raise ServiceError(Code.UNAVAILABLE, f"another `twinlens embed` is writing {output}")
         try:
-            yield
+            yield folder
         finally:
-            path.unlink()
+            path.unlink(missing_ok=True)
             lock.close()
             with suppress(OSError):
                 folder.rmdir()
+
+
+def _to_bytes(vector: NDArray[np.float32]) -> bytes:
+    return vector.astype(store.VECTOR_TYPE).tobytes()
+
+
+def _folder_of(output: Path) -> Path:
+    return Path(os.path.realpath(output) + store.UNFINISHED_SUFFIX)
 
 
 def _stamp(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import signal
+import os
 import sys
 from itertools import chain
 from pathlib import Path
@@ -79,15 +79,12 @@ def run(parsed: argparse.Namespace) -> int:
     entries = [entry for entry, _ in found.values()]
     top = parsed.top or (None if parsed.json else _TABLE_ROWS)
     results = [_result(entries[index], scores, index) for index in scores.best_first[:top]]
-    # As for any filter, a reader such as `head` may stop early.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if parsed.json:
-        print(
+        _print(
             json.dumps({"model": info.model, "fingerprint": info.fingerprint, "results": results}, indent=2)
         )
     elif results:
-        print(_table(results))
-    sys.stdout.flush()
+        _print(_table(results))
     if not parsed.top and len(results) < len(entries):
         say(f"the best {len(results)} of {len(entries):,}; --top shows more")
     return troubles.sum_up()
@@ -120,6 +117,18 @@ def _table(results: list[dict[str, Any]]) -> str:
         "  ".join([*(f"{each[name]:7.4f}" for name in columns), inert(each["name"])]) for each in results
     ]
     return "\n".join(lines)
+
+
+def _print(text: str) -> None:
+    try:
+        sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+        sys.stdout.flush()
+    except OSError as error:
+        # Python would try to flush the rest again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # A reader such as `head` may stop early.
+        if not isinstance(error, BrokenPipeError):
+            raise ServiceError(Code.SETUP, f"cannot write the ranking: {error.strerror}") from None
 
 
 def _positive(text: str) -> int:

@@ -18,7 +18,7 @@ from twinlens.cli.terminal import Troubles, counted, inert, say
 from twinlens.errors import Code, ServiceError
 from twinlens.inputs.limits import MAX_TEXT_CHARS
 from twinlens.model.spec import Tower
-from twinlens.store import Entry
+from twinlens.store import SUFFIX, UNFINISHED_SUFFIX, Entry
 
 LIST_SUFFIX = ".txt"
 STANDARD_INPUT = "-"
@@ -60,8 +60,8 @@ class Sources:
             yield Source(from_row(row), from_blob(text))
 
     def drop(self, unwanted: Callable[[Entry], bool]) -> int:
-        self._database.create_function("unwanted", 3, lambda *row: unwanted(from_row(row)))
-        return self._database.execute("DELETE FROM sources WHERE unwanted(name, path, stamp)").rowcount
+        keys = ((to_blob(entry.key),) for entry, _ in self if unwanted(entry))
+        return self._database.executemany("DELETE FROM sources WHERE key = ?", keys).rowcount
 
     def add_text(self, text: str) -> None:
         self._place += 1
@@ -103,6 +103,8 @@ class Sources:
             return
         if not stat.S_ISREG(status.st_mode):
             self._troubles.cannot_read(name, "not a regular file")
+        elif not status.st_size:
+            self._troubles.cannot_read(name, "the file is empty")
         elif status.st_size > _LARGEST_FILE:
             self._troubles.cannot_read(name, f"larger than {_LARGEST_FILE >> 20} MiB")
         elif not looks_like_image(absolute):
@@ -122,6 +124,8 @@ class Sources:
             try:
                 with os.scandir(real) as listing:
                     for found in listing:
+                        if found.name.endswith(SUFFIX + UNFINISHED_SUFFIX):
+                            continue
                         if found.name.startswith(_HOUSEKEEPING):
                             self._skipped["hidden"] += 1
                         elif os.path.isdir(found) if found.is_symlink() else found.is_dir():  # noqa: PTH112
