@@ -1,0 +1,16 @@
+# Written by k8s/generate.py. Change the Flow or an overlay, not this file.
+# The default Flow. Any flag of `twinlens serve` can be a key under `with`.
+jtype: Flow
+with:
+  backend: auto
+executors:
+  - name: split
+    uses: twinlens.executors.Split
+  - name: preprocess
+    uses: twinlens.executors.Preprocess
+    replicas: 1
+  - name: encode
+    uses: twinlens.executors.Encode
+    replicas: 1
+  - name: rank
+    uses: twinlens.executors.Rank

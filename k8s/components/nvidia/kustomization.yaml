@@ -1,0 +1,5 @@
+kind: Component
+components:
+  - ../accelerator
+patches:
+  - path: encode.yaml

@@ -1,0 +1,300 @@
+"""Writes the kustomize base for a Flow: a Deployment for its gateway and for each of its stages."""
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from twinlens.errors import Code, ServiceError
+from twinlens.jina_runtime.topology import FLOWS, GATEWAY, Topology, load_topology
+from twinlens.settings import Settings, variable
+
+Manifest = dict[str, Any]
+
+HEADER = "# Written by k8s/generate.py. Change the Flow or an overlay, not this file.\n"
+NAME = "twinlens"
+GRPC_PORT, HTTP_PORT = 51000, 51001
+# A stopping gateway goes on accepting for this long, until every node has taken it out of the Service.
+UNROUTING_SECONDS = 5
+
+
+class Size(NamedTuple):
+    cpu: str
+    # A pod starts as many threads as this allows.
+    cpu_limit: str
+    memory: str
+    memory_limit: str
+    most_replicas: int
+
+
+# For the default model and limits. docs/kubernetes.md has the measurements.
+SIZES = {
+    GATEWAY: Size("250m", "1", "256Mi", "1536Mi", 4),
+    "split": Size("250m", "1", "128Mi", "1Gi", 4),
+    "preprocess": Size("500m", "1", "512Mi", "2560Mi", 16),
+    "encode": Size("2", "2", "1536Mi", "3Gi", 8),
+    "rank": Size("250m", "1", "128Mi", "1Gi", 4),
+}
+USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "1Gi", 4)
+BUILD_RESOURCES = {"requests": {"cpu": "250m", "memory": "128Mi"}, "limits": {"cpu": "2", "memory": "6Gi"}}
+
+
+def render(flow: Path) -> dict[str, str]:
+    """The base's files, by relative path."""
+    topology = load_topology(str(flow), {})
+    _check(topology.settings)
+    settings = topology.settings
+
+    files = {
+        "shared.yaml": [_namespace(), _model_claim(), *_network_policies()],
+        "gateway.yaml": [*_frontage(GATEWAY), *_workload(settings, GATEWAY, replicas=2)],
+    }
+    for stage, plans in topology.stages.items():
+        # Encode's pods have a folder of their own, so that an overlay can include them again for another device.
+        pods = [] if stage == "encode" else _workload(settings, stage, len(plans))
+        files[f"stage-{_dns_label(stage)}.yaml"] = [*_frontage(stage), *pods]
+    flow_map = {"name": f"{NAME}-flow", "files": ["flow.yml"]}
+    files["kustomization.yaml"] = [_kustomization([*files, "encode"]) | {"configMapGenerator": [flow_map]}]
+    files["encode/pools.yaml"] = _encode_pools(topology)
+    files["encode/kustomization.yaml"] = [_kustomization(["pools.yaml"])]
+
+    texts = {
+        path: yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False) for path, manifests in files.items()
+    }
+    texts["flow.yml"] = flow.read_text(encoding="utf-8-sig")
+    return {path: HEADER + text for path, text in texts.items()}
+
+
+def _check(settings: Settings) -> None:
+    for name, advice in {
+        "api_key": "the Flow goes into a ConfigMap, and the key comes from a Secret",
+        "tls_cert": "the kubelet's gRPC probes cannot use TLS, so end it at an ingress",
+        "stage": "each Deployment sets its own",
+        "stage_address": "the gateway finds the generated Services by the default",
+    }.items():
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            raise ServiceError(Code.SETUP, f"take {name} out of the Flow: {advice}")
+
+
+def _encode_pools(topology: Topology) -> list[Manifest]:
+    replicas = Counter(plan.settings.backend[0] for plan in topology.stages["encode"])
+    return [
+        manifest
+        for backend, count in replicas.items()
+        for manifest in _workload(topology.settings, "encode", count, backend if len(replicas) > 1 else None)
+    ]
+
+
+def _frontage(stage: str) -> list[Manifest]:
+    """What a stage has one of, however many Deployments run it."""
+    labels, ports = _labels(stage), [{"name": "grpc", "port": GRPC_PORT, "appProtocol": "kubernetes.io/h2c"}]
+    if stage == GATEWAY:
+        name, spec = NAME, {"ports": [*ports, {"name": "http", "port": HTTP_PORT}]}
+    else:
+        # The gateway asks each pod itself whether it is ready, so DNS caches can catch up while the pod starts.
+        name, spec = _name(stage), {"clusterIP": "None", "publishNotReadyAddresses": True, "ports": ports}
+    budget = {
+        "selector": {"matchLabels": labels},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return [
+        _object("v1", "Service", name, labels, {"selector": labels, **spec}),
+        _object("policy/v1", "PodDisruptionBudget", _name(stage), labels, budget),
+    ]
+
+
+def _workload(settings: Settings, stage: str, replicas: int, backend: str | None = None) -> list[Manifest]:
+    size, name, labels = SIZES.get(stage, USERS_STAGE_SIZE), _name(stage), _labels(stage)
+    variables = {"stage": stage, "port": GRPC_PORT, "http_port": HTTP_PORT}
+    if stage == "encode":
+        labels[f"{NAME}/pool"] = _dns_label(backend or "main")
+    if backend:
+        name, variables["backend"] = f"{name}-{_dns_label(backend)}", backend
+    environment = [{"name": variable(key), "value": str(value)} for key, value in variables.items()]
+
+    # It has no `replicas`: applying the manifests again would undo the autoscaler's work.
+    deployment = {
+        "selector": {"matchLabels": labels},
+        "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+        "template": {
+            "metadata": {"labels": labels},
+            "spec": _pod(stage, size, environment, settings.drain_timeout),
+        },
+    }
+    busy = {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": 70}}
+    autoscaler = {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},
+        "minReplicas": replicas,
+        "maxReplicas": max(replicas, size.most_replicas),
+        "metrics": [{"type": "Resource", "resource": busy}],
+    }
+    return [
+        _object("apps/v1", "Deployment", name, labels, deployment),
+        _object("autoscaling/v2", "HorizontalPodAutoscaler", name, labels, autoscaler),
+    ]
+
+
+def _pod(stage: str, size: Size, environment: list[Manifest], drain_timeout: float) -> Manifest:
+    key = {"name": variable("api_key"), "valueFrom": {"secretKeyRef": {"name": NAME, "key": "api-key"}}}
+    server = _container("serve", [*environment, key], writes_model=False) | {
+        "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "http", "containerPort": HTTP_PORT}],
+        "resources": {
+            "requests": {"cpu": size.cpu, "memory": size.memory},
+            "limits": {"cpu": size.cpu_limit, "memory": size.memory_limit},
+        },
+        "startupProbe": _probe("", period=1, failures=900),
+        # A gateway that has once reached every stage stays in the Service: it holds requests while one restarts.
+        "readinessProbe": _probe("liveness" if stage == GATEWAY else "", period=5, failures=3),
+        # Patient, because the pod's own supervisor is the first to restart a dead or frozen process.
+        "livenessProbe": _probe("liveness", period=10, failures=12),
+    }
+    if stage == GATEWAY:
+        server["lifecycle"] = {"preStop": {"sleep": {"seconds": UNROUTING_SECONDS}}}
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": _labels(stage)},
+    }
+    return {
+        "automountServiceAccountToken": False,
+        # They would set TWINLENS_PORT to a URL.
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": math.ceil(drain_timeout) + 2 * UNROUTING_SECONDS,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": 65532,
+            "runAsGroup": 65532,
+            "fsGroup": 65532,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "topologySpreadConstraints": [spread],
+        # The first pod builds the model while the others wait. No container that takes requests can change it.
+        "initContainers": [
+            _container("build", environment, writes_model=True) | {"resources": BUILD_RESOURCES}
+        ],
+        "containers": [server],
+        "volumes": [
+            {"name": "model", "persistentVolumeClaim": {"claimName": f"{NAME}-model"}},
+            {"name": "flow", "configMap": {"name": f"{NAME}-flow"}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    }
+
+
+def _container(command: str, environment: list[Manifest], *, writes_model: bool) -> Manifest:
+    return {
+        "name": command,
+        "image": NAME,
+        "imagePullPolicy": "IfNotPresent",
+        "args": [command, "/etc/twinlens/flow.yml"],
+        "env": environment,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [
+            {"name": "model", "mountPath": "/cache", "readOnly": not writes_model},
+            {"name": "flow", "mountPath": "/etc/twinlens", "readOnly": True},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+    }
+
+
+def _probe(service: str, *, period: int, failures: int) -> Manifest:
+    return {
+        "grpc": {"port": GRPC_PORT, "service": service},
+        "periodSeconds": period,
+        "timeoutSeconds": 3,
+        "failureThreshold": failures,
+    }
+
+
+def _namespace() -> Manifest:
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAME, "labels": labels}}
+
+
+def _model_claim() -> Manifest:
+    spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "10Gi"}}}
+    return _object("v1", "PersistentVolumeClaim", f"{NAME}-model", _labels(), spec)
+
+
+def _network_policies() -> list[Manifest]:
+    gateway = {"podSelector": {"matchLabels": _labels(GATEWAY)}}
+    monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    grpc, http = {"port": GRPC_PORT}, {"port": HTTP_PORT}
+
+    def policy(name: str, labels: dict[str, str], rules: list[Manifest]) -> Manifest:
+        spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": rules}
+        return _object("networking.k8s.io/v1", "NetworkPolicy", name, labels, spec)
+
+    inner = [{"from": [gateway], "ports": [grpc]}, {"from": [monitoring], "ports": [http]}]
+    return [
+        policy(NAME, _labels(), inner),
+        policy(_name(GATEWAY), _labels(GATEWAY), [{"ports": [grpc, http]}]),
+    ]
+
+
+def _kustomization(resources: list[str]) -> Manifest:
+    return {"namespace": NAME, "resources": resources}
+
+
+def _object(version: str, kind: str, name: str, labels: dict[str, str], spec: Manifest) -> Manifest:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}, "spec": spec}
+
+
+def _labels(stage: str | None = None) -> dict[str, str]:
+    component = {"app.kubernetes.io/component": _dns_label(stage)} if stage else {}
+    return {"app.kubernetes.io/name": NAME, **component}
+
+
+def _name(stage: str) -> str:
+    return f"{NAME}-{_dns_label(stage)}"
+
+
+def _dns_label(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "-", text.lower())
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("flow", nargs="?", type=Path, default=FLOWS / "cpu.yml", metavar="FLOW.yml")
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("base"), help="[k8s/base]")
+    parsed = parser.parse_args()
+    # The pods will not have this shell's variables.
+    for name in Settings.model_fields:
+        os.environ.pop(variable(name), None)
+    try:
+        files = render(parsed.flow)
+    except (ServiceError, OSError) as error:
+        sys.exit(f"generate.py: {error}")
+
+    existing = {path for path in parsed.out.rglob("*.y*ml") if path.is_file()}
+    ours = {path for path in existing if path.read_bytes().startswith(HEADER.encode())}
+    if foreign := (existing - ours) & {parsed.out / path for path in files}:
+        sys.exit(f"generate.py: {min(foreign)} is not a generated file: give --out a folder of its own")
+    for path in ours:
+        path.unlink()
+    for path, text in files.items():
+        (parsed.out / path).parent.mkdir(parents=True, exist_ok=True)
+        (parsed.out / path).write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

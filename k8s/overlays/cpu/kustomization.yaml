@@ -1,0 +1,3 @@
+# Encode runs the fastest back end that each node's processor has.
+resources:
+  - ../../base

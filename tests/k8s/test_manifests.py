@@ -1,0 +1,91 @@
+"""The manifests follow the Flow, and the images' pins follow pyproject.toml."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from twinlens.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+
+
+def generate(*arguments, **variables):
+    command = [sys.executable, ROOT / "k8s/generate.py", *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def objects(folder, kind):
+    found = (each for text in contents(folder).values() for each in yaml.safe_load_all(text))
+    return {each["metadata"]["name"]: each["spec"] for each in found if each.get("kind") == kind}
+
+
+@pytest.fixture
+def flow():
+    return yaml.safe_load((ROOT / "flows/cpu.yml").read_text())
+
+
+def test_the_base_is_what_the_default_flow_generates_in_any_shell(tmp_path):
+    assert generate("--out", tmp_path, TWINLENS_DRAIN_TIMEOUT="1", TWINLENS_API_KEY="key").stderr == ""
+    assert contents(tmp_path) == contents(ROOT / "k8s/base"), "run python k8s/generate.py"
+
+
+def test_a_users_flow_sets_the_stages_pools_replicas_and_grace(tmp_path, flow):
+    flow["with"] = {"backend": ["openvino:CPU", "onnxruntime:cpu", "openvino:CPU"], "drain_timeout": 100}
+    flow["executors"].insert(3, {"name": "My_Filter", "uses": "filters.Filter", "replicas": 7})
+    (tmp_path / "mine.yml").write_text(yaml.safe_dump(flow))
+    out = tmp_path / "base"
+    assert generate(tmp_path / "mine.yml", "--out", out).stderr == ""
+
+    least = {name: spec["minReplicas"] for name, spec in objects(out, "HorizontalPodAutoscaler").items()}
+    assert least["twinlens-my-filter"] == 7
+    assert (least["twinlens-encode-openvino-cpu"], least["twinlens-encode-onnxruntime-cpu"]) == (2, 1)
+    services, deployments = objects(out, "Service"), objects(out, "Deployment")
+    assert deployments.keys() == least.keys()
+    pools = [spec["template"] for name, spec in deployments.items() if "encode" in name]
+    for pod in pools:
+        assert services["twinlens-encode"]["selector"].items() <= pod["metadata"]["labels"].items()
+        assert pod["spec"]["terminationGracePeriodSeconds"] > 100
+    backends = [each["value"] for pod in pools for each in pod["spec"]["containers"][0]["env"][3:4]]
+    assert backends == ["openvino:CPU", "onnxruntime:cpu"]
+    (port,) = services["twinlens-my-filter"]["ports"]
+    assert Settings().stage_address.format(stage="my-filter") == f"twinlens-my-filter:{port['port']}"
+    assert yaml.safe_load((out / "flow.yml").read_text()) == flow
+
+    (out / "notes.yaml").write_text("mine")
+    generate("--out", out)
+    assert contents(out) == contents(ROOT / "k8s/base") | {Path("notes.yaml"): "mine"}
+
+
+def test_a_key_in_the_flow_is_kept_out_of_the_config_map(tmp_path, flow):
+    flow["with"]["api_key"] = "hunter2"
+    (tmp_path / "mine.yml").write_text(yaml.safe_dump(flow))
+    result = generate(tmp_path / "mine.yml", "--out", tmp_path / "base")
+    assert result.returncode == 1 and "take api_key out of the Flow" in result.stderr
+    assert not (tmp_path / "base").exists()
+
+
+def test_a_users_file_is_not_overwritten(tmp_path):
+    (tmp_path / "kustomization.yaml").write_text("mine")
+    assert "is not a generated file" in generate("--out", tmp_path).stderr
+    assert contents(tmp_path) == {Path("kustomization.yaml"): "mine"}
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_the_images_pins_meet_the_projects_requirements(target):
+    lines = (ROOT / f"docker/requirements-{target}.txt").read_text().splitlines()
+    pins = dict(line.replace("-gpu==", "==").split("==") for line in lines if not line.startswith("#"))
+    for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        wanted = Requirement(line)
+        pinned = pins.get(canonicalize_name(wanted.name))
+        assert pinned and wanted.specifier.contains(pinned, prereleases=True), f"{line}: run docker/pin"
