@@ -34,7 +34,7 @@ class Scored(NamedTuple):
 class BaseClient:
     def __init__(
         self,
-        server: str = DEFAULT_SERVER,
+        server: str | None = None,
         *,
         api_key: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
@@ -45,12 +45,14 @@ class BaseClient:
     ) -> None:
         """
         `server` is grpc://host:port, or grpcs:// for TLS, with `ca_file` for a private authority.
-        `api_key` defaults to TWINLENS_API_KEY. `timeout` limits each request, in seconds, and `retry_for`
-        how long a full or restarting server is tried again. A request holds up to `batch_size` images,
-        or several times as many texts, and `in_flight` requests are sent ahead.
+        It defaults to TWINLENS_SERVER or else this machine, and `api_key` to TWINLENS_API_KEY.
+        `timeout` limits each request, in seconds, and `retry_for` how long a full or restarting server is
+        tried again. A request holds up to `batch_size` images, or several times as many texts, and
+        `in_flight` requests are sent ahead.
         """
         if batch_size < 1 or in_flight < 1:
             raise ValueError("batch_size and in_flight must be at least 1")
+        server = server or os.environ.get("TWINLENS_SERVER") or DEFAULT_SERVER
         key = (api_key or os.environ.get("TWINLENS_API_KEY", "")).strip()
         self._channel = Channel(server, key, Path(ca_file) if ca_file else None, timeout, retry_for)
         self._batch_size = batch_size

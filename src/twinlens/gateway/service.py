@@ -35,7 +35,14 @@ class Service:
     def __init__(self, settings: Settings, spec: ModelSpec, stages: Mapping[str, Sequence[str]]) -> None:
         """`stages` gives each stage's addresses, in the Flow's order."""
         self.settings = settings
-        self.info = ModelInfo(spec.name, spec.fingerprint, spec.dimensions, spec.logit_scale, spec.logit_bias)
+        self.info = ModelInfo(
+            spec.name,
+            spec.fingerprint,
+            spec.dimensions,
+            spec.logit_scale,
+            spec.logit_bias,
+            [*settings.towers],
+        )
         self.draining = False
         metadata = ((FINGERPRINT_KEY, spec.fingerprint), ("authorization", stage_key(settings.key) or ""))
         pools = [Pool(name, targets, metadata, settings.restart_wait) for name, targets in stages.items()]

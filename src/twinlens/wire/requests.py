@@ -27,6 +27,8 @@ class ModelInfo:
     dimensions: int
     logit_scale: float | None
     logit_bias: float | None
+    # What the server encodes: "image", "text" or both.
+    towers: list[str]
 
 
 def parse_request(data: bytes) -> Request:
@@ -69,7 +71,7 @@ def write_model_info(reply: Request, info: ModelInfo) -> None:
 
 def read_model_info(reply: Request) -> ModelInfo:
     results = read_results(reply)
-    names = ("model", "fingerprint", "logit_scale", "logit_bias")
+    names = ("model", "fingerprint", "logit_scale", "logit_bias", "towers")
     return ModelInfo(dimensions=int(results["dimensions"]), **{name: results[name] for name in names})
 
 

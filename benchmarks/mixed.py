@@ -1,0 +1,51 @@
+"""A fast replica and one ten times slower, alone and together. Meant for --model random-tiny."""
+
+import threading
+import time
+from itertools import islice
+from typing import Any
+
+import yaml
+
+from benchmarks.setup import Setup, seconds_taken
+from twinlens import Client, workload
+from twinlens.batcher import Batcher
+from twinlens.executors import Encode
+from twinlens.jina_runtime.topology import FLOWS
+
+# Back ends serve as labels here: the delay stands in for a device that does not share the processor.
+SECONDS_PER_ITEM = {"openvino:CPU": 0.02, "onnxruntime:cpu": 0.2}
+
+
+class PacedEncode(Encode):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        device, pace = threading.Lock(), SECONDS_PER_ITEM[self.settings.backend[0]]
+
+        def encode(tower: Any, batch: Any, *, alone: bool) -> Any:
+            vectors = self._encoder.encode(tower, batch, alone=alone)
+            with device:
+                time.sleep(pace * len(batch))
+            return vectors
+
+        self._batcher = Batcher(encode, self._batch_sizes, 2)
+
+
+def run(setup: Setup) -> list[dict[str, Any]]:
+    flow = setup.work / "paced.yml"
+    config = yaml.safe_load((FLOWS / "cpu.yml").read_text())
+    config["executors"][2] |= {"uses": "PacedEncode", "py_modules": [__name__]}
+    flow.write_text(yaml.safe_dump(config))
+
+    rates = {}
+    fast, slow = SECONDS_PER_ITEM
+    for name, backends in {"fast": [fast], "slow": [slow], "both": [fast, slow]}.items():
+        count = round(3 * setup.seconds * sum(1 / SECONDS_PER_ITEM[backend] for backend in backends))
+        photos = list(islice(workload.photos(setup.photos), count))
+        with (
+            setup.server(str(flow), f"--backend={','.join(backends)}") as server,
+            Client(server.grpc) as client,
+        ):
+            rates[f"{name}, images/s"] = count / seconds_taken(client.encode, photos)
+    alone_fast, alone_slow, both = rates.values()
+    return [rates | {"both, % of the sum": 100 * both / (alone_fast + alone_slow)}]

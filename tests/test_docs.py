@@ -1,0 +1,63 @@
+"""The manual's code runs and prints what the manual says, and its tables and links are true."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.fixtures.servers import CHECKOUT, environment
+from twinlens.jina_runtime.topology import load_topology
+from twinlens.local import local_server
+from twinlens.settings import Settings
+
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+# Python followed by its output, with at most a line of prose between them.
+EXAMPLE = re.compile(r"```python\n((?:(?!```).)*)```\n\n(?:[^`\n]+\n\n)?```text\n(.*?)```", re.DOTALL)
+DECIMAL = re.compile(r"-?\d+\.\d+")
+EXAMPLES = [
+    pytest.param(code, output, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, (code, output) in enumerate(EXAMPLE.findall(page.read_text()))
+]
+
+
+@pytest.fixture(scope="module")
+def default_server():
+    with local_server(env=environment()) as server:
+        yield server
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(("code", "output"), EXAMPLES)
+def test_example(default_server, code, output):
+    code = code.replace("grpc://127.0.0.1:51000", default_server.grpc)
+    code = code.replace("http://127.0.0.1:51001", default_server.http)
+    variables = environment(TWINLENS_SERVER=default_server.grpc)
+    run = subprocess.run(
+        [sys.executable, "-c", code], cwd=CHECKOUT, env=variables, capture_output=True, text=True
+    )
+    assert DECIMAL.sub("#", run.stdout) == DECIMAL.sub("#", output), run.stderr
+    # The last digits depend on the precision that this machine has chosen.
+    assert [*map(float, DECIMAL.findall(run.stdout))] == pytest.approx(
+        [*map(float, DECIMAL.findall(output))], abs=0.03
+    )
+
+
+def test_the_example_flow_loads(tmp_path):
+    (flow,) = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/flows.md").read_text(), re.DOTALL)
+    (tmp_path / "flow.yml").write_text(flow)
+    stages = load_topology(str(tmp_path / "flow.yml"), {}).stages
+    assert [len(replicas) for replicas in stages.values()] == [1, 2, 2, 1, 1]
+
+
+def test_every_setting_is_documented():
+    table = (CHECKOUT / "docs/settings.md").read_text().replace("`", "")
+    rows = re.findall(r"^\| ([a-z_]+) \|.*?\| (.*) \|$", table, re.MULTILINE)
+    assert rows == [(name, field.description) for name, field in Settings.model_fields.items()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
