@@ -1,6 +1,6 @@
 """Pixels and token ids to unit vectors, on one device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -17,6 +17,7 @@ from twinlens.model.spec import TOWERS, Precision, Tower
 
 # No vector that is served may lie further than this cosine from fp32.
 LEAST_AGREEMENT = 0.99
+_LENGTH_CLASSES = (16, 32)
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,9 @@ class Encoder:
 
         `alone` says that nothing else is waiting, so the call may take the whole device.
         """
-        backend, spec = self._backend(tower), self._model.spec
-        order = np.arange(len(batch))
-        if tower == "text" and spec.text.trimmable:  # a piece runs as far as its longest text
-            order = np.argsort(text_lengths(batch, spec.text), kind="stable")
-
-        vectors = np.empty((len(batch), spec.dimensions), np.float32)
-        for start in range(0, len(batch), backend.batch_sizes[-1]):
-            piece = order[start : start + backend.batch_sizes[-1]]
+        backend = self._backend(tower)
+        vectors = np.empty((len(batch), self._model.spec.dimensions), np.float32)
+        for piece in self._pieces(tower, batch):
             size = next(size for size in backend.batch_sizes if size >= len(piece))
             vectors[piece] = backend.run(batch[np.resize(piece, size)], alone=alone)[: len(piece)]
 
@@ -110,6 +106,18 @@ class Encoder:
         if tower not in self._backends:
             raise ServiceError(Code.INVALID, f"the {tower} tower is not loaded")
         return self._backends[tower]
+
+    def _pieces(self, tower: Tower, batch: NDArray[Any]) -> Iterator[NDArray[np.intp]]:
+        """The items of each call. A call runs as far as its longest text, so like lengths go together."""
+        text, largest = self._model.spec.text, self.batch_size(tower)
+        groups = [np.arange(len(batch))]
+        if tower == "text" and text.trimmable:
+            lengths = text_lengths(batch, text)
+            order = np.argsort(lengths, kind="stable")
+            groups = np.split(order, np.searchsorted(lengths[order], _LENGTH_CLASSES, side="right"))
+        for group in groups:
+            for start in range(0, len(group), largest):
+                yield group[start : start + largest]
 
     def _verify(self, tower: Tower) -> None:
         """A back end may have one path for a lone call and another for a busy device: run both."""

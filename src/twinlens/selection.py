@@ -134,6 +134,8 @@ class _Contest:
             try:
                 result = self._measure(spec, tower, way, best.seconds if best and best.agrees else math.inf)
             except ServiceError as error:
+                if isinstance(error.__cause__, OSError) and cache.is_writable(self.model.folder):
+                    raise  # a full disk must not leave a slow choice remembered
                 log.info("Passing over %s for %ss: %s", way.precision, tower, error)
                 failure = error
                 continue

@@ -92,6 +92,8 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
     sessions = []
     for threads in sorted({1, min(placement.threads, MOST_THREADS_PER_CALL)}):
         options = _options(threads)
+        # malloc is as fast here, and keeps half as much.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if packed:
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         sessions.append(_session(packed / graph.name if packed else graph, options, _CPU))

@@ -1,6 +1,7 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
 import io
+import logging
 import mmap
 from pathlib import Path
 from queue import LifoQueue
@@ -17,6 +18,8 @@ from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
+
+log = logging.getLogger(__name__)
 
 _FLOAT_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16)
@@ -123,10 +126,15 @@ class _Network:
     def load(self, config: dict[str, Any]) -> Any:
         import openvino
 
-        if self._blob is None:
-            return self._compile(config)
-        blob = openvino.Tensor(self._blob, shared_memory=True)
-        return self._core.import_model(blob, self._device, config | self._config)
+        if self._blob is not None:
+            try:
+                blob = openvino.Tensor(self._blob, shared_memory=True)
+                return self._core.import_model(blob, self._device, config | self._config)
+            except RuntimeError:  # a new driver refuses what an older one compiled
+                log.warning(
+                    "OpenVINO cannot use %s: delete its folder for a quicker start", self._blob.filename
+                )
+        return self._compile(config)
 
     def release_pages(self) -> None:
         """After its first call a network works from its own packed copy of most weights."""

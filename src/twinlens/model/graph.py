@@ -59,7 +59,7 @@ class Graph:
         """Append a node and name its output. An input that is not a name becomes a weight."""
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         out = out or self.name(kind)
-        self.nodes.append(helper.make_node(kind, names, [out], name=out, **attributes))
+        self.nodes.append(helper.make_node(kind, names, [out], self.name("node"), **attributes))
         return out
 
     def constant(self, value: ArrayLike) -> str:

@@ -20,7 +20,7 @@ _NORMS = ("LayerNormalization", "RMSNormalization", "ReduceMean")
 
 def rotation(size: int) -> Array:
     """A Hadamard matrix with fixed random signs: orthogonal, and it spreads any one channel over all."""
-    matrix = np.ones((1, 1))
+    matrix: Array = np.ones((1, 1))
     while len(matrix) < size:
         matrix = np.kron(matrix, [[1, 1], [1, -1]])
     signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
@@ -34,7 +34,8 @@ def rotate(rows: Array) -> Array:
 
 def rotate_inputs(weights: Array) -> Array:
     """The [in, out] weights that give the same result from inputs that `rotate` has turned."""
-    return (rotation(BLOCK).T @ weights.reshape(-1, BLOCK, weights.shape[1])).reshape(weights.shape)
+    blocks = weights.reshape(-1, BLOCK, weights.shape[1])
+    return np.einsum("ij,bio->bjo", rotation(BLOCK), blocks, optimize=True).reshape(weights.shape)
 
 
 def balance(weights: Array) -> Array:
