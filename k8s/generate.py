@@ -30,7 +30,8 @@ class Size(NamedTuple):
     cpu_limit: str
     memory: str
     memory_limit: str
-    most_replicas: int
+    # None for a stage that is not autoscaled.
+    most_replicas: int | None
 
 
 # For the default model and limits. docs/kubernetes.md has the measurements.
@@ -41,7 +42,8 @@ SIZES = {
     "encode": Size("2", "2", "1536Mi", "3Gi", 8),
     "rank": Size("250m", "1", "128Mi", "1Gi", 4),
 }
-USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "1Gi", 4)
+# A user's executor may hold state, such as an index, that more replicas would split.
+USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "1Gi", None)
 BUILD_RESOURCES = {"requests": {"cpu": "250m", "memory": "128Mi"}, "limits": {"cpu": "2", "memory": "6Gi"}}
 
 
@@ -59,7 +61,8 @@ def render(flow: Path) -> dict[str, str]:
         # Encode's pods have a folder of their own, so that an overlay can include them again for another device.
         pods = [] if stage == "encode" else _workload(settings, stage, len(plans))
         files[f"stage-{_dns_label(stage)}.yaml"] = [*_frontage(stage), *pods]
-    flow_map = {"name": f"{NAME}-flow", "files": ["flow.yml"]}
+    sources = {f"flow/{name}": path for name, path in _flow_files(flow).items()}
+    flow_map = {"name": f"{NAME}-flow", "files": list(sources)}
     files["kustomization.yaml"] = [_kustomization([*files, "encode"]) | {"configMapGenerator": [flow_map]}]
     files["encode/pools.yaml"] = _encode_pools(topology)
     files["encode/kustomization.yaml"] = [_kustomization(["pools.yaml"])]
@@ -67,7 +70,7 @@ def render(flow: Path) -> dict[str, str]:
     texts = {
         path: yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False) for path, manifests in files.items()
     }
-    texts["flow.yml"] = flow.read_text(encoding="utf-8-sig")
+    texts |= {path: source.read_text(encoding="utf-8-sig") for path, source in sources.items()}
     return {path: HEADER + text for path, text in texts.items()}
 
 
@@ -80,6 +83,19 @@ def _check(settings: Settings) -> None:
     }.items():
         if getattr(settings, name) != Settings.model_fields[name].default:
             raise ServiceError(Code.SETUP, f"take {name} out of the Flow: {advice}")
+
+
+def _flow_files(flow: Path) -> dict[str, Path]:
+    """The Flow, and the files beside it that it names."""
+    files = {}
+    for entry in yaml.safe_load(flow.read_bytes())["executors"]:
+        modules = entry.get("py_modules", [])
+        for name in (entry["uses"], *([modules] if isinstance(modules, str) else modules)):
+            if isinstance(name, str) and (path := flow.parent / name).is_file():
+                if path.parent != flow.parent:
+                    raise ServiceError(Code.SETUP, f"a ConfigMap has no folders: put {name} beside the Flow")
+                files[path.name] = path
+    return {"flow.yml": flow} | files
 
 
 def _encode_pools(topology: Topology) -> list[Manifest]:
@@ -119,7 +135,6 @@ def _workload(settings: Settings, stage: str, replicas: int, backend: str | None
         name, variables["backend"] = f"{name}-{_dns_label(backend)}", backend
     environment = [{"name": variable(key), "value": str(value)} for key, value in variables.items()]
 
-    # It has no `replicas`: applying the manifests again would undo the autoscaler's work.
     deployment = {
         "selector": {"matchLabels": labels},
         "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
@@ -128,6 +143,10 @@ def _workload(settings: Settings, stage: str, replicas: int, backend: str | None
             "spec": _pod(stage, size, environment, settings.drain_timeout),
         },
     }
+    if size.most_replicas is None:
+        return [_object("apps/v1", "Deployment", name, labels, {"replicas": replicas, **deployment})]
+
+    # Only the autoscaler holds the count, or applying the manifests again would undo its work.
     busy = {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": 70}}
     autoscaler = {
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},
@@ -272,6 +291,11 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
+def _is_generated(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(HEADER)) == HEADER.encode()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("flow", nargs="?", type=Path, default=FLOWS / "cpu.yml", metavar="FLOW.yml")
@@ -285,10 +309,12 @@ def main() -> None:
     except (ServiceError, OSError) as error:
         sys.exit(f"generate.py: {error}")
 
-    existing = {path for path in parsed.out.rglob("*.y*ml") if path.is_file()}
-    ours = {path for path in existing if path.read_bytes().startswith(HEADER.encode())}
+    existing = {path for path in parsed.out.rglob("*") if path.is_file()}
+    ours = {path for path in existing if _is_generated(path)}
     if foreign := (existing - ours) & {parsed.out / path for path in files}:
         sys.exit(f"generate.py: {min(foreign)} is not a generated file: give --out a folder of its own")
+    if parsed.flow.resolve() in map(Path.resolve, ours):
+        sys.exit(f"generate.py: {parsed.flow} is a generated copy: give the Flow that it came from")
     for path in ours:
         path.unlink()
     for path, text in files.items():

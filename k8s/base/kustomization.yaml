@@ -11,4 +11,4 @@ resources:
 configMapGenerator:
 - name: twinlens-flow
   files:
-  - flow.yml
+  - flow/flow.yml

@@ -195,7 +195,7 @@ def print_costs(cluster):
     print(f"  {'':<12}", *(f"{stage:>11}" for stage in STAGES))
     idle = np.divide(*spent(lambda: time.sleep(20)))
     row("idle", idle)
-    for kind, count in (("text", 512), ("small", 256), ("large", 64)):
+    for kind, count in (("text", 256), ("small", 96), ("large", 32)):
         total, seconds = spent(lambda kind=kind, count=count: cluster.ask("send", kind=kind, count=count))
         row(kind, (total - idle * seconds) / count)
     row("resident", read("process_resident_memory_bytes") / 2**20)
@@ -208,12 +208,12 @@ def check_two_back_ends(cluster):
     (gateway,), pods = cluster.pods("gateway"), cluster.pods("encode")
     wait_for("both encode pods", lambda: cluster.metric(gateway, "twinlens_ready_replicas") == len(STAGES))
     before = [cluster.metric(pod, "twinlens_items_total") for pod in pods]
-    cluster.ask("send", kind="small", count=64)
+    cluster.ask("send", kind="small", count=32)
     runtimes = set()
     for pod, earlier in zip(pods, before, strict=True):
         device = cluster("logs", pod, "--container=serve").partition("  device ")[2].splitlines()[0].strip()
         took = cluster.metric(pod, "twinlens_items_total") - earlier
-        print(f"  {took:g} of 64 images on {device}")
+        print(f"  {took:g} of 32 images on {device}")
         require(took > 0, f"{pod} took no work")
         runtimes.add(device.partition(":")[0])
     require(len(runtimes) == 2, "the pods run the same back end")

@@ -42,16 +42,18 @@ def test_the_base_is_what_the_default_flow_generates_in_any_shell(tmp_path):
 
 def test_a_users_flow_sets_the_stages_pools_replicas_and_grace(tmp_path, flow):
     flow["with"] = {"backend": ["openvino:CPU", "onnxruntime:cpu", "openvino:CPU"], "drain_timeout": 100}
-    flow["executors"].insert(3, {"name": "My_Filter", "uses": "filters.Filter", "replicas": 7})
+    mine = {"name": "My_Filter", "uses": "Filter", "py_modules": "filters.py", "replicas": 7}
+    flow["executors"].insert(3, mine)
+    (tmp_path / "filters.py").write_text("# the code")
     (tmp_path / "mine.yml").write_text(yaml.safe_dump(flow))
     out = tmp_path / "base"
     assert generate(tmp_path / "mine.yml", "--out", out).stderr == ""
 
     least = {name: spec["minReplicas"] for name, spec in objects(out, "HorizontalPodAutoscaler").items()}
-    assert least["twinlens-my-filter"] == 7
     assert (least["twinlens-encode-openvino-cpu"], least["twinlens-encode-onnxruntime-cpu"]) == (2, 1)
     services, deployments = objects(out, "Service"), objects(out, "Deployment")
-    assert deployments.keys() == least.keys()
+    assert deployments.keys() - least.keys() == {"twinlens-my-filter"}
+    assert deployments["twinlens-my-filter"]["replicas"] == 7
     pools = [spec["template"] for name, spec in deployments.items() if "encode" in name]
     for pod in pools:
         assert services["twinlens-encode"]["selector"].items() <= pod["metadata"]["labels"].items()
@@ -60,7 +62,10 @@ def test_a_users_flow_sets_the_stages_pools_replicas_and_grace(tmp_path, flow):
     assert backends == ["openvino:CPU", "onnxruntime:cpu"]
     (port,) = services["twinlens-my-filter"]["ports"]
     assert Settings().stage_address.format(stage="my-filter") == f"twinlens-my-filter:{port['port']}"
-    assert yaml.safe_load((out / "flow.yml").read_text()) == flow
+    assert yaml.safe_load((out / "flow/flow.yml").read_text()) == flow
+    assert (out / "flow/filters.py").read_text().endswith("# the code")
+    (flow_map,) = yaml.safe_load((out / "kustomization.yaml").read_text())["configMapGenerator"]
+    assert flow_map["files"] == ["flow/flow.yml", "flow/filters.py"]
 
     (out / "notes.yaml").write_text("mine")
     generate("--out", out)
