@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 # Exported for the user's own server, these would make the private one unreachable.
 _NOT_INHERITED = {variable(name) for name in ("tls_cert", "tls_key", "stage")}
 _LAST_WORDS = "twinlens: "
+# The server gets a Ctrl-C too, and may say so before this process has seen it.
+_AFTER_CTRL_C = "finishing the accepted requests\n"
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +79,11 @@ def _private_server(settings: dict[str, Any], key: str) -> Iterator[str]:
         except ServiceError as error:
             stack.close()
             raise ServiceError(error.code, relay.cause or error.message) from None
-        yield server.grpc
+        try:
+            yield server.grpc
+        finally:
+            # What a server says as it is stopped is no news.
+            relay.muted = True
 
 
 class _Relay:
@@ -85,6 +91,7 @@ class _Relay:
 
     def __init__(self) -> None:
         self.cause: str | None = None
+        self.muted = False
         reading, writing = os.pipe()
         self.pipe = os.fdopen(writing, "wb")
         log = os.fdopen(reading, errors="replace", newline="")
@@ -103,5 +110,5 @@ class _Relay:
             for line in log:
                 if line.startswith(_LAST_WORDS):
                     self.cause = line.removeprefix(_LAST_WORDS).strip()
-                elif not line.endswith("finishing the accepted requests\n"):
+                elif not (self.muted or line.endswith(_AFTER_CTRL_C)):
                     print(line, end="", file=sys.stderr, flush=True)

@@ -145,8 +145,10 @@ class Sources:
                 self.add_text(line)
                 continue
             self._place += 1
-            beside = Path(name).parent / line
-            self._add_file(beside if not os.path.lexists(line) and os.path.lexists(beside) else Path(line))
+            if path := next(filter(os.path.lexists, (Path(line), Path(name).parent / line)), None):
+                self._add_file(path)
+            else:
+                self._troubles.cannot_read(line, "no such file; --literal takes every line as a text")
 
 
 @contextmanager
