@@ -102,3 +102,13 @@ def test_a_tag_that_the_wire_cannot_hold_is_the_clients_error(web, value):
 def test_pickled_documents_and_unknown_endpoints_are_refused(web):
     assert refusal(web.post("/post", json={"data": {"docs_bytes": b64(b"pickle")}}), 400).startswith("data: ")
     assert "no endpoint" in refusal(web.post("/post", json={"data": [], "execEndpoint": "/index"}), 404)
+
+
+def test_clip_client_is_told_of_a_wrong_model_with_a_status_whose_message_it_shows(web):
+    reply = web.post("/post", json=as_clip_client("/encode/other", [{"text": "a cat"}]))
+    assert "this server has" in refusal(reply, 400)
+
+
+def test_an_empty_document_is_an_error_except_in_clip_clients_profile_call(web):
+    assert "empty" in refusal(web.post("/post", json={"data": [{}], "execEndpoint": "/"}), 400)
+    assert web.post("/post", json=as_clip_client("/", [{}]) | {"parameters": {}}).status_code == 200

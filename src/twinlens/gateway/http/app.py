@@ -22,6 +22,7 @@ from twinlens.gateway.http.bodies import Body, Intake
 from twinlens.gateway.http.gate import Gate
 from twinlens.gateway.http.replies import RETRY_SOON, Refusal, json_reply
 from twinlens.gateway.service import Service
+from twinlens.wire import RANK
 
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
 _MEDIA_TYPES = {
@@ -86,7 +87,7 @@ def create_app(service: Service) -> Starlette:
 async def _rank(service: Service, body: Body) -> Any:
     """Jina's client reads /openapi.json, and sends its own form to any path that is named like its endpoint."""
     if "data" in body.fields:
-        return await post.post(service, body, default_endpoint="/rank")
+        return await post.post(service, body, default_endpoint=RANK)
     return await ranking.rank(service, body)
 
 

@@ -60,7 +60,8 @@ def describe() -> dict[str, Any]:
     }
     paths |= {path: {"get": operation} for path, operation in gets.items()}
 
-    shapes = [ErrorReply, ModelList, *(shape for _, *pair, _ in _POSTS.values() for shape in pair)]
+    shapes: list[type[Shape]] = [ErrorReply, ModelList]
+    shapes += [shape for _, request, reply, _ in _POSTS.values() for shape in (request, reply)]
     _, schemas = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_REFERENCE)
     return {
         "openapi": "3.1.0",

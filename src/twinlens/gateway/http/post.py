@@ -19,10 +19,10 @@ from twinlens.errors import Code, ServiceError
 from twinlens.gateway.guard import parse_within_limits
 from twinlens.gateway.http.bodies import Body
 from twinlens.gateway.http.items import check_count, well_formed
-from twinlens.gateway.http.replies import Shape
+from twinlens.gateway.http.replies import Refusal, Shape
 from twinlens.gateway.service import Service
 from twinlens.inputs.uris import decode_data_uri
-from twinlens.wire import Doc, Request
+from twinlens.wire import ENCODE, Doc, Request
 from twinlens.wire.arrays import read_array, write_array
 from twinlens.wire.requests import docs_of, new_request
 
@@ -52,16 +52,28 @@ class PostReply(Shape):
     """The documents, with their embeddings or their scored matches."""
 
 
-async def post(service: Service, body: Body, default_endpoint: str = "/") -> PostReply:
+async def post(service: Service, body: Body, default_endpoint: str = ENCODE) -> PostReply:
     asked = body.to(PostRequest)
     # Protobuf's JSON mapping is written in Python, and a thread keeps a large request from holding up the rest.
     request = await asyncio.to_thread(_read_request, service, asked, default_endpoint)
     if asked.header:
-        # Jina's client sends 100 requests ahead and never retries: it is a stream in all but name.
-        reply = await (await service.start_in_turn(service.check(request, body.size)))
+        reply = await _call_for_jinas_client(service, request, body.size)
     else:
+        # At "/", the service would take a lone empty document for clip_client's profile call.
+        if request.header.exec_endpoint == "/":
+            request.header.exec_endpoint = ENCODE
         reply = await service.call(request, body.size)
     return await asyncio.to_thread(_write_reply, reply)
+
+
+async def _call_for_jinas_client(service: Service, request: Request, size: int) -> Request:
+    """It sends 100 requests ahead and never retries, so it is slowed as a stream is."""
+    try:
+        job = service.check(request, size)
+    except ServiceError as error:
+        # It shows the message of any error but a 404.
+        raise Refusal(400, error.code, error.message) if error.code == Code.NOT_FOUND else error from None
+    return await (await service.start_in_turn(job))
 
 
 def _read_request(service: Service, asked: PostRequest, default_endpoint: str) -> Request:
