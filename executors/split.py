@@ -62,6 +62,8 @@ def _content(doc: Doc) -> tuple[str | None, Hashable]:
     source = doc.WhichOneof("content")
     if source == "tensor":
         return source, doc.tensor.SerializeToString()
-    if source and (content := getattr(doc, source)):
-        return source, content
-    return ("uri", doc.uri) if doc.uri else (None, None)
+    content = source and getattr(doc, source)
+    if not content and doc.uri:
+        return "uri", doc.uri
+    # An empty file goes on, for the decoder to say what it is.
+    return (source, content) if content or source == "blob" else (None, None)

@@ -41,8 +41,11 @@ def local_server(
             stdout=stderr or 2,
             stderr=stderr,
             pass_fds=[theirs.fileno()],
+            # Ctrl-C is for this process, which then ends the server by closing the lifeline.
+            start_new_session=True,
         )
     with process, ours, ours.makefile("rb") as reports:
-        if not (report := reports.readline()):
-            raise ServiceError(Code.SETUP, "the server did not start")
-        yield LocalServer(process, **json.loads(report))
+        report = json.loads(reports.readline() or '{"error": "the server did not start"}')
+        if "error" in report:
+            raise ServiceError(Code.SETUP, report["error"])
+        yield LocalServer(process, **report)

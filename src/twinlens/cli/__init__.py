@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from twinlens.cli.terminal import say
 from twinlens.errors import ServiceError
 from twinlens.logs import log_to_stderr
 
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return parsed.run(parsed)
     except ServiceError as error:
-        print(f"twinlens: {error}", file=sys.stderr)
+        say(f"twinlens: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -3,11 +3,9 @@
 import argparse
 import os
 import secrets
-import sys
-import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from twinlens.cli.flags import MODEL_SETTINGS, add_setting_flags, flag, given_settings
 from twinlens.errors import Code, ServiceError
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
 
 # Exported for the user's own server, these would make the private one unreachable.
 _NOT_INHERITED = {variable(name) for name in ("tls_cert", "tls_key", "stage")}
-_LAST_WORDS = "twinlens: "
 # The server gets a Ctrl-C too, and may say so before this process has seen it.
 _AFTER_CTRL_C = "finishing the accepted requests\n"
 
@@ -72,43 +69,5 @@ def _private_server(settings: dict[str, Any], key: str) -> Iterator[str]:
     arguments = [f"{flag(name)}={value}" for name, value in settings.items()]
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     env[variable("api_key")] = key
-    with ExitStack() as stack:
-        relay = stack.enter_context(_Relay())
-        try:
-            server = stack.enter_context(local_server(arguments, env=env, stderr=relay.pipe))
-        except ServiceError as error:
-            stack.close()
-            raise ServiceError(error.code, relay.cause or error.message) from None
-        try:
-            yield server.grpc
-        finally:
-            # What a server says as it is stopped is no news.
-            relay.muted = True
-
-
-class _Relay:
-    """Passes on the server's log, but holds back the cause of its failure, for the command to give once."""
-
-    def __init__(self) -> None:
-        self.cause: str | None = None
-        self.muted = False
-        reading, writing = os.pipe()
-        self.pipe = os.fdopen(writing, "wb")
-        log = os.fdopen(reading, errors="replace", newline="")
-        self._thread = threading.Thread(target=self._pass_on, args=(log,), daemon=True)
-
-    def __enter__(self) -> "_Relay":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.pipe.close()
-        self._thread.join()
-
-    def _pass_on(self, log: IO[str]) -> None:
-        with log:
-            for line in log:
-                if line.startswith(_LAST_WORDS):
-                    self.cause = line.removeprefix(_LAST_WORDS).strip()
-                elif not (self.muted or line.endswith(_AFTER_CTRL_C)):
-                    print(line, end="", file=sys.stderr, flush=True)
+    with local_server(arguments, env=env) as server:
+        yield server.grpc

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING
 
 from twinlens.cli.flags import add_setting_flags, given_settings
@@ -24,7 +23,7 @@ def add_flow_argument(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flow_argument(parser)
     add_setting_flags(parser, Settings.model_fields)
-    # For twinlens.local: a socket that takes the report as JSON, and stops the server when it closes.
+    # For twinlens.local: a socket that takes the report or the error as JSON, and stops the server when it closes.
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
     parser.epilog = (
         "Each flag is also a variable, such as TWINLENS_HTTP_PORT, and a key under the Flow's `with`."
@@ -35,9 +34,15 @@ def run(parsed: argparse.Namespace) -> int:
     from twinlens.jina_runtime import launcher
     from twinlens.jina_runtime.topology import load_topology
 
-    topology = load_topology(parsed.flow, given_settings(parsed))
-    on_ready = _print_report if parsed.lifeline is None else partial(_send_report, parsed.lifeline)
-    launcher.run(topology, on_ready, parsed.lifeline)
+    lifeline = parsed.lifeline
+    on_ready = _print_report if lifeline is None else lambda report: _send(lifeline, asdict(report))
+    try:
+        launcher.run(load_topology(parsed.flow, given_settings(parsed)), on_ready, lifeline)
+    except ServiceError as error:
+        if lifeline is None:
+            raise
+        _send(lifeline, {"error": error.message})
+        return 1
     return 0
 
 
@@ -53,5 +58,5 @@ def _print_report(report: "Report") -> None:
     sys.stdout.flush()
 
 
-def _send_report(lifeline: int, report: "Report") -> None:
-    os.write(lifeline, json.dumps(asdict(report)).encode() + b"\n")
+def _send(lifeline: int, message: dict[str, object]) -> None:
+    os.write(lifeline, json.dumps(message).encode() + b"\n")

@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import os
-import re
 import sqlite3
 import stat
 import sys
@@ -17,13 +16,13 @@ from twinlens.cli.tables import from_blob, from_row, to_blob, to_row
 from twinlens.cli.terminal import Troubles, counted, inert, say
 from twinlens.errors import Code, ServiceError
 from twinlens.inputs.limits import MAX_TEXT_CHARS
+from twinlens.inputs.suffixes import has_image_suffix
 from twinlens.model.spec import Tower
 from twinlens.store import SUFFIX, UNFINISHED_SUFFIX, Entry
 
 LIST_SUFFIX = ".txt"
 STANDARD_INPUT = "-"
 
-_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|avif|hei[cf]|hif|tiff?|bmp|gif)$", re.IGNORECASE)
 # NumPy pads all the names to the longest, so one huge line would swell them all.
 _LONGEST_NAME = 1000
 # No server takes more, and the client would read it all to find that out.
@@ -181,10 +180,6 @@ def require_path(name: str) -> None:
 
 def is_list(name: str) -> bool:
     return name == STANDARD_INPUT or name.lower().endswith(LIST_SUFFIX)
-
-
-def has_image_suffix(name: str) -> bool:
-    return bool(_IMAGE_SUFFIX.search(name))
 
 
 def looks_like_image(name: str) -> bool:

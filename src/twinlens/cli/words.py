@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from twinlens import store
-from twinlens.cli.sources import STANDARD_INPUT, has_image_suffix, is_list, looks_like_image
+from twinlens.cli.sources import STANDARD_INPUT, is_list, looks_like_image
 from twinlens.cli.terminal import inert
 from twinlens.errors import Code, ServiceError
+from twinlens.inputs.suffixes import has_image_suffix
 
 TEXT_PREFIX = "text:"
 

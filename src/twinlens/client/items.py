@@ -12,13 +12,13 @@ from PIL import Image
 
 from twinlens.errors import Code, ServiceError
 from twinlens.inputs.lossless import pil_to_bytes
+from twinlens.inputs.suffixes import has_image_suffix
 from twinlens.inputs.uris import decode_data_uri, is_data_uri
 from twinlens.wire import Doc, Document
 from twinlens.wire.arrays import read_array, write_array
 
 Item: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Document
 
-_IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|avif|hei[cf]|tiff?|bmp|gif)$", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"https?://\S+$", re.IGNORECASE)
 _IMAGE_DATA_URI = re.compile(r"data:image/", re.IGNORECASE)
 
@@ -66,7 +66,7 @@ def _from_string(text: str) -> Doc:
         if _IMAGE_DATA_URI.match(text):
             return Doc(blob=decode_data_uri(text))
         # Embedding a file's name in place of its picture would be a silently wrong result.
-        if _IMAGE_NAME.search(text[-6:]) and (_WEB_ADDRESS.match(text) or os.path.isfile(text)):  # noqa: PTH113
+        if has_image_suffix(text) and (_WEB_ADDRESS.match(text) or os.path.isfile(text)):  # noqa: PTH113
             how = "Url(...)" if _WEB_ADDRESS.match(text) else "Path(...)"
             raise ServiceError(
                 Code.INVALID, f"{text!r} names an image: pass {how} for it, or Text(...) for the words"

@@ -72,7 +72,8 @@ def run(topology: Topology, on_ready: Callable[[Report], None], lifeline: int | 
             on_ready(_report(settings.model_copy(update=ports), [*gateways, *workers]))
             with suppress(Interrupted):
                 supervisor.keep_alive()
-            log.info("finishing the accepted requests")
+            if lifeline is None:
+                log.info("finishing the accepted requests")
             supervisor.stop(gateways)
             supervisor.stop(workers)
 
