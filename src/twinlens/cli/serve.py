@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from twinlens.cli.flags import add_setting_flags, given_settings
+from twinlens.errors import ServiceError
 from twinlens.settings import Settings
 
 if TYPE_CHECKING:
