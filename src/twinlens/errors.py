@@ -8,6 +8,7 @@ class Code(StrEnum):
     INVALID = "invalid_input"
     TOO_LARGE = "too_large"
     UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
     NOT_FOUND = "not_found"
     OVERLOADED = "overloaded"
     UNAVAILABLE = "unavailable"
@@ -26,6 +27,7 @@ STATUSES = {
     Code.INVALID: Status("INVALID_ARGUMENT", 400, False),
     Code.TOO_LARGE: Status("OUT_OF_RANGE", 413, False),
     Code.UNAUTHENTICATED: Status("UNAUTHENTICATED", 401, False),
+    Code.FORBIDDEN: Status("PERMISSION_DENIED", 403, False),
     Code.NOT_FOUND: Status("NOT_FOUND", 404, False),
     Code.OVERLOADED: Status("RESOURCE_EXHAUSTED", 429, True),
     Code.UNAVAILABLE: Status("UNAVAILABLE", 503, True),

@@ -111,4 +111,7 @@ def test_clip_client_is_told_of_a_wrong_model_with_a_status_whose_message_it_sho
 
 def test_an_empty_document_is_an_error_except_in_clip_clients_profile_call(web):
     assert "empty" in refusal(web.post("/post", json={"data": [{}], "execEndpoint": "/"}), 400)
-    assert web.post("/post", json=as_clip_client("/", [{}]) | {"parameters": {}}).status_code == 200
+    assert (
+        web.post("/post", json=as_clip_client("/", [{}]) | {"parameters": {"__results__": {}}}).status_code
+        == 200
+    )

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 # Exported for the user's own server, these would make the private one unreachable.
 _NOT_INHERITED = {variable(name) for name in ("tls_cert", "tls_key", "stage")}
-# The server gets a Ctrl-C too, and may say so before this process has seen it.
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:

@@ -31,15 +31,11 @@ def parse_within_limits(data: bytes, settings: Settings) -> Request:
 
 
 def check(request: Request, size: int, settings: Settings) -> Load:
-    if size > settings.max_request_bytes:
-        raise ServiceError(
-            Code.TOO_LARGE, f"the request is over {settings.max_request_bytes:,} bytes (max_request_bytes)"
-        )
+    check_size(size, settings)
     items, has_images = 0, False
     for doc in _walk(docs_of(request), settings):
         items += 1
-        if items > settings.max_items:
-            raise _too_many_items(settings)
+        check_count(items, settings)
         if len(doc.matches) > settings.max_matches:
             raise _about(doc, Code.TOO_LARGE, f"it has over {settings.max_matches:,} matches (max_matches)")
         _check_arrays(doc)
@@ -51,10 +47,24 @@ def check(request: Request, size: int, settings: Settings) -> Load:
     return Load(items, size, has_images)
 
 
+def check_size(size: int, settings: Settings) -> None:
+    if size > (limit := settings.max_request_bytes):
+        raise ServiceError(Code.TOO_LARGE, f"the request is over {limit:,} bytes (max_request_bytes)")
+
+
+def check_count(docs: int, settings: Settings) -> None:
+    if docs > (limit := settings.max_items):
+        raise ServiceError(Code.TOO_LARGE, f"the request has over {limit:,} documents (max_items)")
+
+
+def check_level(level: int, settings: Settings) -> None:
+    if level > (limit := settings.max_nesting):
+        raise ServiceError(Code.TOO_LARGE, f"the request is over {limit} levels deep (max_nesting)")
+
+
 def _walk(docs: Any, settings: Settings, level: int = 1) -> Iterator[Doc]:
     for doc in docs:
-        if level > settings.max_nesting:
-            raise _about(doc, Code.TOO_LARGE, f"it is over {settings.max_nesting} levels deep (max_nesting)")
+        check_level(level, settings)
         yield doc
         for nested in (doc.chunks, doc.matches):
             if nested:
@@ -84,10 +94,6 @@ def _about(doc: Doc, code: Code, cause: str) -> ServiceError:
     return ServiceError(code, f"document {doc.id[:100]!r}: {cause}")
 
 
-def _too_many_items(settings: Settings) -> ServiceError:
-    return ServiceError(Code.TOO_LARGE, f"the request has over {settings.max_items:,} documents (max_items)")
-
-
 def _refuse_too_many_fields(data: bytes, settings: Settings) -> None:
     """Walk the wire format without building it. What is malformed is left for the parser to refuse."""
     most_fields = settings.max_items * _FIELDS_PER_ITEM
@@ -109,8 +115,7 @@ def _refuse_too_many_fields(data: bytes, settings: Settings) -> None:
             else:
                 at += _FIXED_WIDTHS.get(tag & 7, 0)
             fields += 1
-            if docs > settings.max_items:
-                raise _too_many_items(settings)
+            check_count(docs, settings)
             if fields > most_fields:
                 raise ServiceError(Code.TOO_LARGE, f"the request has over {most_fields:,} fields (max_items)")
 

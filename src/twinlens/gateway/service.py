@@ -144,5 +144,5 @@ class Service:
 def _is_profile_call(request: Request) -> bool:
     """clip_client's `profile()` times one empty text. Its error goes on the document, as the call must succeed."""
     docs = docs_of(request)
-    bare = request.header.exec_endpoint == "/" and set(request.parameters) <= {RESULTS} and len(docs) == 1
+    bare = request.header.exec_endpoint == "/" and set(request.parameters) == {RESULTS} and len(docs) == 1
     return bare and not docs[0].HasField("content") and not docs[0].uri

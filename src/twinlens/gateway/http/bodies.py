@@ -15,6 +15,7 @@ from starlette.requests import Request
 
 from twinlens.errors import Code, ServiceError
 from twinlens.gateway.budget import Budget
+from twinlens.gateway.guard import check_size
 from twinlens.gateway.http.replies import Refusal
 from twinlens.settings import Settings
 
@@ -69,7 +70,7 @@ class Intake:
         most = int(request.headers.get("content-length", self._settings.max_request_bytes))
         if "transfer-encoding" in request.headers:
             most = self._settings.max_request_bytes
-        self._check_size(most)
+        check_size(most, self._settings)
         data, chunks = bytearray(), request.stream()
         if not await self._fill(data, chunks, _SMALL_BYTES):
             await self._room.take(share := most / self._capacity)
@@ -85,7 +86,7 @@ class Intake:
             async with asyncio.timeout_at(deadline) as timer:
                 async for chunk in chunks:
                     data += chunk
-                    self._check_size(len(data))
+                    check_size(len(data), self._settings)
                     if len(data) > limit:
                         return False
                     earned = len(chunk) / _SLOWEST_BYTES_PER_SECOND
@@ -93,10 +94,6 @@ class Intake:
         except TimeoutError:
             raise Refusal(408, Code.TIMEOUT, "the body arrived too slowly", {"Connection": "close"}) from None
         return True
-
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._settings.max_request_bytes):
-            raise ServiceError(Code.TOO_LARGE, f"the request is over {limit:,} bytes (max_request_bytes)")
 
     async def _parse(self, headers: Headers, data: bytearray) -> Body:
         # Anything else is taken for JSON, which `curl -d` sends under another name.

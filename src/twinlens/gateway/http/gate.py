@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from twinlens import metrics
 from twinlens.auth import check_key
-from twinlens.errors import Code
-from twinlens.gateway.http.replies import Refusal, error_reply
+from twinlens.errors import Code, ServiceError
+from twinlens.gateway.http.replies import error_reply
 from twinlens.gateway.service import Service
 from twinlens.logs import as_service_error
 from twinlens.wire import FINGERPRINT_KEY
@@ -65,9 +65,8 @@ class Gate:
         """A web page can point its own name at 127.0.0.1, and then counts as the same origin."""
         name = re.sub(r":\d*$", "", headers.get("host", self._own_name)).strip("[]").lower()
         if name != self._own_name and not _is_loopback(name):
-            raise Refusal(
-                403,
-                Code.UNAUTHENTICATED,
+            raise ServiceError(
+                Code.FORBIDDEN,
                 "a server without a key answers only to localhost: set TWINLENS_API_KEY to use another name",
             )
 
@@ -87,4 +86,4 @@ def _refuse_other_origins(headers: Headers) -> None:
         origin = headers.get("origin")
         foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
     if foreign:
-        raise Refusal(403, Code.UNAUTHENTICATED, "web pages from other origins may not call this server")
+        raise ServiceError(Code.FORBIDDEN, "web pages from other origins may not call this server")

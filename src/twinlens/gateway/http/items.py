@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, WithJsonSchema
 
 from twinlens.errors import Code, ServiceError
+from twinlens.gateway.guard import check_count
 from twinlens.gateway.http.bodies import Upload
 from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.service import Service
@@ -48,14 +49,8 @@ def start_request(service: Service, endpoint: str, asked: ModelRequest) -> Reque
 
 def to_docs(service: Service, items: list[Any], field: str, modality: Tower | None = None) -> list[Doc]:
     """Each document's id is its place in the request, such as `input[3]`."""
-    check_count(service, len(items))
+    check_count(len(items), service.settings)
     return [to_doc(item, f"{field}[{index}]", modality) for index, item in enumerate(items)]
-
-
-def check_count(service: Service, count: int) -> None:
-    """The service checks this too, but only once all the documents are built."""
-    if count > (limit := service.settings.max_items):
-        raise ServiceError(Code.TOO_LARGE, f"the request has over {limit:,} documents (max_items)")
 
 
 def to_doc(item: Any, place: str, modality: Tower | None = None) -> Doc:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
 from twinlens.errors import Code, ServiceError
-from twinlens.gateway.guard import parse_within_limits
+from twinlens.gateway.guard import check_count, check_level, parse_within_limits
 from twinlens.gateway.http.bodies import Body
-from twinlens.gateway.http.items import check_count, well_formed
+from twinlens.gateway.http.items import well_formed
 from twinlens.gateway.http.replies import Refusal, Shape
 from twinlens.gateway.service import Service
 from twinlens.inputs.uris import decode_data_uri
@@ -59,9 +59,6 @@ async def post(service: Service, body: Body, default_endpoint: str = ENCODE) -> 
     if asked.header:
         reply = await _call_for_jinas_client(service, request, body.size)
     else:
-        # At "/", the service would take a lone empty document for clip_client's profile call.
-        if request.header.exec_endpoint == "/":
-            request.header.exec_endpoint = ENCODE
         reply = await service.call(request, body.size)
     return await asyncio.to_thread(_write_reply, reply)
 
@@ -94,10 +91,9 @@ class _Reader:
     def read_all(self, given: Any, docs: Any, place: str, level: int) -> None:
         if not isinstance(given, list):
             raise ServiceError(Code.INVALID, f"{place}: expected a list of documents")
-        if given and level > (limit := self._service.settings.max_nesting):
-            raise ServiceError(Code.TOO_LARGE, f"{place}: it is over {limit} levels deep (max_nesting)")
         for index, fields in enumerate(given):
-            check_count(self._service, next(self._count))
+            check_level(level, self._service.settings)
+            check_count(next(self._count), self._service.settings)
             self._read(fields, docs.add(), f"{place}[{index}]", level)
 
     def _read(self, fields: Any, doc: Doc, place: str, level: int) -> None:
