@@ -37,10 +37,10 @@ class Size(NamedTuple):
 # For the default model and limits. docs/kubernetes.md has the measurements.
 SIZES = {
     GATEWAY: Size("250m", "1", "256Mi", "1536Mi", 4),
-    "split": Size("250m", "1", "128Mi", "1Gi", 4),
+    "split": Size("250m", "1", "256Mi", "1Gi", 4),
     "preprocess": Size("500m", "1", "512Mi", "2560Mi", 16),
-    "encode": Size("2", "2", "1536Mi", "3Gi", 8),
-    "rank": Size("250m", "1", "128Mi", "1Gi", 4),
+    "encode": Size("2", "2", "2Gi", "4Gi", 8),
+    "rank": Size("250m", "1", "256Mi", "1Gi", 4),
 }
 # A user's executor may hold state, such as an index, that more replicas would split.
 USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "1Gi", None)

@@ -30,6 +30,10 @@ key = {"Authorization": os.environ["TWINLENS_API_KEY"]}
 print(http.urlopen(http.Request("http://127.0.0.1:51001/metrics", headers=key), timeout=30).read().decode())"""
 
 
+class Failed(Exception):
+    pass
+
+
 class Cluster:
     def __init__(self, kubectl):
         self.namespace = f"twinlens-test-{secrets.token_hex(3)}"
@@ -65,18 +69,23 @@ class Cluster:
         )
 
     def ask(self, job, **arguments):
-        return json.loads(self(*self._in_client(job), stdin=json.dumps(arguments)))
+        return json.loads(self._in_client('python -c "$0" "$1"', job, stdin=json.dumps(arguments)))
 
     @contextmanager
     def under_load(self, vectors):
-        command = [*self._kubectl, *self._in_client("load")]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as client:
-            print(json.dumps({"vectors": vectors}), file=client.stdin, flush=True)
-            require(client.stdout.readline() == "started\n", "the load did not start")
-            try:
-                yield
-            finally:
-                report = json.loads(client.communicate()[0])
+        def output():
+            return self._in_client("cat /tmp/output")
+
+        # Detached, since a long `kubectl exec` does not always survive.
+        start = f'rm -f {inside.STOP}; cat >/tmp/job; python -c "$0" "$1" </tmp/job >/tmp/output 2>/tmp/log &'
+        self._in_client(start, "load", stdin=json.dumps({"vectors": vectors}))
+        try:
+            wait_for("the load to start", output)
+            yield
+        finally:
+            self._in_client(f"touch {inside.STOP}")
+        wait_for("the load's report", lambda: output().endswith("}\n"))
+        report = json.loads(output().removeprefix("started"))
         print(
             f"  {report['requests']} requests, {len(report['failures'])} failed, {report['wrong']} wrong; "
             f"least cosine {report['least_cosine']:.5f}, longest wait {report['longest_seconds']:.1f} s"
@@ -86,14 +95,15 @@ class Cluster:
         )
         require(report["lasted"] and report["requests"], "the load ended early")
 
-    @staticmethod
-    def _in_client(job):
-        return "exec", "--stdin", "client", "--", "python", "-c", Path(inside.__file__).read_text(), job
+    def _in_client(self, script, *arguments, stdin=""):
+        """In the shell script, $0 is the source of `inside`."""
+        source = Path(inside.__file__).read_text()
+        return self("exec", "--stdin", "client", "--", "sh", "-c", script, source, *arguments, stdin=stdin)
 
 
 def require(condition, problem):
     if not condition:
-        sys.exit(f"FAILED: {problem}")
+        raise Failed(problem)
 
 
 def wait_for(what, condition, seconds=180):
@@ -159,7 +169,7 @@ def deployed(cluster, image, node_cache):
         cluster("wait", "--for=condition=Ready", "pod/client", TIMEOUT)
         yield
     except BaseException:
-        print(cluster("get", "pods,events"), file=sys.stderr)
+        print(cluster("get", "pods"), cluster("events", "--types=Warning"), file=sys.stderr)
         raise
     finally:
         owned = f"namespace/{cluster.namespace}", f"persistentvolume/{cluster.namespace}"
@@ -201,7 +211,7 @@ def print_costs(cluster):
     row("resident", read("process_resident_memory_bytes") / 2**20)
 
 
-def check_two_back_ends(cluster):
+def check_two_back_ends(cluster, _):
     print("2. Two back ends share one connection's work")
     cluster.scale(SECOND_POOL, 1)
     cluster.settle()
@@ -217,12 +227,12 @@ def check_two_back_ends(cluster):
         require(took > 0, f"{pod} took no work")
         runtimes.add(device.partition(":")[0])
     require(len(runtimes) == 2, "the pods run the same back end")
-    cluster.scale(SECOND_POOL, 0)
-    cluster.settle()
 
 
 def check_scaling(cluster, local):
     print("3. Encode scales from 1 to 3 under load")
+    cluster.scale(SECOND_POOL, 0)
+    cluster.settle()
     with cluster.under_load(local["vectors"]):
         working, started = set(cluster.pods("encode")), time.monotonic()
 
@@ -275,14 +285,18 @@ def main():
     ):
         local = inside.answers(client)
     cluster = Cluster(parsed.kubectl)
+    checks, failed = (check_answers, check_two_back_ends, check_scaling, check_restarts), 0
     with deployed(cluster, parsed.image, parsed.node_cache):
-        check_answers(cluster, local)
         if parsed.costs:
             print_costs(cluster)
-        check_two_back_ends(cluster)
-        check_scaling(cluster, local)
-        check_restarts(cluster, local)
-    print("4 passed, 0 failed")
+        for check in checks:
+            try:
+                check(cluster, local)
+            except Failed as problem:
+                print(f"  FAILED: {problem}")
+                failed += 1
+    print(f"{len(checks) - failed} passed, {failed} failed")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The client of the cluster test. It runs in a pod, reads the right answers from stdin, and prints a report."""
+"""The client of the cluster test. It runs in a pod, reads its job's arguments from stdin, and prints a report."""
 
 import base64
 import io
@@ -6,10 +6,10 @@ import itertools
 import json
 import os
 import sys
-import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -19,7 +19,8 @@ from twinlens.probes import PHOTOS, TEXTS
 
 # The probes are all much further apart than this, so a swapped vector fails too.
 LEAST_COSINE = 0.995
-LONGEST_LOAD_SECONDS, MOST_REQUESTS = 900, 20_000
+LONGEST_LOAD_SECONDS, MOST_REQUESTS = 900, 200_000
+STOP = Path("/tmp/stop")
 ITEMS = [*(photo.read_bytes() for photo in PHOTOS), *TEXTS]
 
 
@@ -46,12 +47,13 @@ def over_http(items):
 
 
 def load(client, vectors):
-    """Two gRPC callers on one connection and an HTTP caller, with no pause and no retry, until stdin closes."""
-    vectors, stop, numbers = np.array(vectors), threading.Event(), itertools.count()
+    """Two gRPC callers on one connection and an HTTP caller, with no pause and no retry, until STOP exists."""
+    vectors, numbers = np.array(vectors), itertools.count()
+    deadline = time.monotonic() + LONGEST_LOAD_SECONDS
     failures, cosines, waits = [], [], []
 
     def call(encode):
-        while not stop.is_set() and (number := next(numbers)) < MOST_REQUESTS:
+        while not STOP.exists() and time.monotonic() < deadline and (number := next(numbers)) < MOST_REQUESTS:
             chosen = [number % len(PHOTOS), len(PHOTOS) + number % len(TEXTS)]
             started = time.monotonic()
             try:
@@ -59,18 +61,15 @@ def load(client, vectors):
                 cosines.append(float((got * vectors[chosen]).sum(axis=1).min()))
             except Exception as error:
                 failures.append(repr(error))
-                stop.wait(0.2)
+                time.sleep(0.2)
             waits.append(time.monotonic() - started)
-        return stop.is_set()
+        return STOP.exists()
 
-    threading.Thread(target=lambda: (sys.stdin.read(), stop.set()), daemon=True).start()
     with ThreadPoolExecutor(3) as callers:
         lasted = callers.map(call, [client.encode, client.encode, over_http])
         print("started", flush=True)
-        told_to_stop = stop.wait(LONGEST_LOAD_SECONDS)
-        stop.set()
     return {
-        "lasted": told_to_stop and all(lasted),
+        "lasted": all(lasted),
         "requests": len(waits),
         "failures": failures,
         "wrong": sum(not cosine >= LEAST_COSINE for cosine in cosines),
@@ -93,4 +92,4 @@ def send(client, kind, count):
 if __name__ == "__main__":
     job = {"answers": answers, "load": load, "send": send}[sys.argv[1]]
     with Client("grpc://twinlens:51000", retry_for=0, timeout=90) as connection:
-        print(json.dumps(job(connection, **json.loads(sys.stdin.readline()))))
+        print(json.dumps(job(connection, **json.load(sys.stdin))))

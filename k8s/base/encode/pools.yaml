@@ -123,10 +123,10 @@ spec:
         resources:
           requests:
             cpu: '2'
-            memory: 1536Mi
+            memory: 2Gi
           limits:
             cpu: '2'
-            memory: 3Gi
+            memory: 4Gi
         startupProbe:
           grpc:
             port: 51000
