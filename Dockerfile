@@ -23,7 +23,8 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 FROM base AS cuda
 COPY docker/requirements-cuda.txt /opt/twinlens/requirements.txt
 RUN pip install --no-deps --requirement /opt/twinlens/requirements.txt
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl
 # NVIDIA's container runtime reads these, and mounts the driver.
 ENV HOME=/tmp NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
@@ -31,7 +32,8 @@ USER 65532:65532
 FROM base AS runtime
 COPY docker/requirements-cpu.txt /opt/twinlens/requirements.txt
 RUN pip install --no-deps --requirement /opt/twinlens/requirements.txt
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl && pip check
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl && pip check
 # Jina writes to the home folder, and /tmp is the one place that stays writable under a read-only root.
 ENV HOME=/tmp
 USER 65532:65532
