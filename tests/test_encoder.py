@@ -125,8 +125,8 @@ def test_damaged_weights_do_not_pass_the_reference_check(tiny_siglip2, tmp_path)
 def test_the_default_model_agrees_with_transformers():
     model = load_model("google/siglip2-base-patch16-224", Path.home() / ".cache/twinlens")
     # None of these is a probe as it stands, so `auto` has not seen them.
-    photos = [Image.open(photo) for photo in probes.PHOTOS]
-    images = [ImageOps.mirror(photo).crop((40, 10, photo.width - 70, photo.height - 20)) for photo in photos]
+    images = [ImageOps.mirror(Image.open(photo)) for photo in probes.PHOTOS]
+    images += [image.crop((40, 10, image.width - 70, image.height - 20)) for image in images]
     with open_encoder(model, "auto", "auto") as encoder:
         found = encoder.encode("image", pixels(model, images)), encoder.encode("text", ids(model, TEXTS))
     expected = reference_image_vectors(model.source, images), reference_text_vectors(model.source, TEXTS)

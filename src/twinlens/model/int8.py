@@ -73,17 +73,14 @@ def quantize(graph: Graph, *, narrow: bool = False) -> None:
 
 def _find_linears(graph: Graph) -> dict[str, list[_Linear]]:
     """The layers, by the value that they read. Those that share one, like Q, K and V, will run as one."""
-    readers, after_norm, before_norm = defaultdict(list), set[str](), set[str]()
-    for node in graph.nodes:
+    readers, before_norm = defaultdict(list), set[str]()
+    for node in reversed(graph.nodes):
         for name in node.input:
             readers[name].append(node)
-        if node.op_type in _NORMS or after_norm.intersection(node.input):
-            after_norm.update(node.output)
-    for node in reversed(graph.nodes):
         if node.op_type in _NORMS or before_norm.intersection(node.output):
             before_norm.update(node.input)
 
-    layers = defaultdict(list)
+    after_norm, layers = _downstream(graph, _NORMS), defaultdict(list)
     for node in graph.nodes:
         inside = node.input and node.input[0] in after_norm and node.output[0] in before_norm
         if (
@@ -92,7 +89,20 @@ def _find_linears(graph: Graph) -> dict[str, list[_Linear]]:
             and (layer := _as_linear(graph, node, readers[node.output[0]]))
         ):
             layers[node.input[0]].append(layer)
+
+    # The first attention's output layer is under 1% of the work, and can cause a third of the error.
+    after_attention = _downstream(graph, ("Softmax", "Attention"))
+    layers.pop(next((value for value in layers if value in after_attention), ""), None)
     return layers
+
+
+def _downstream(graph: Graph, kinds: tuple[str, ...]) -> set[str]:
+    """The values that depend on a node of one of these kinds."""
+    values: set[str] = set()
+    for node in graph.nodes:
+        if node.op_type in kinds or values.intersection(node.input):
+            values.update(node.output)
+    return values
 
 
 def _as_linear(graph: Graph, node: onnx.NodeProto, readers: list[onnx.NodeProto]) -> _Linear | None:
