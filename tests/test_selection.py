@@ -81,6 +81,7 @@ def test_the_choice_is_remembered_for_this_machine_only(device, model, monkeypat
     device.ways["int8"], device.opened = (9, 1), 0
     assert choose(model, "openvino", threads=2) == first == pickle.loads(pickle.dumps(first))
     assert device.opened == 0
+    assert choose(model, "openvino", threads=2, towers=("text",)).precisions == {"text": "int8"}
 
     monkeypatch.setattr(selection, "describe_machine", lambda _: ["another"])
     assert choose(model, "openvino", threads=2).precisions["image"] == "fp32"

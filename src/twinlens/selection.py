@@ -43,9 +43,7 @@ def choose(
 ) -> Choice:
     """Measure once for each model, machine and request, and remember the answer in the cache."""
     specs = [parse_backend(spec) for spec in (AUTO_BACKENDS if backend == "auto" else [backend])]
-    machine = describe_machine({package for spec in specs for package in RUNTIMES[spec.runtime].packages})
-    key = cache.digest(list(map(str, specs)), precision, sorted(towers), dict(options or {}), machine)
-    note = model.folder / "choices" / key
+    note = _note(model, specs, precision, sorted(towers), dict(options or {}))
     if choice := _recall(note):
         return choice
 
@@ -60,6 +58,11 @@ def choose(
         Encoder.open(model, choice, threads=1, towers=towers, options=options).close()
         cache.remember(note, [str(choice.backend), choice.precisions, choice.variants])
         return choice
+
+
+def _note(model: Model, specs: list[BackendSpec], *request: object) -> Path:
+    machine = describe_machine({package for spec in specs for package in RUNTIMES[spec.runtime].packages})
+    return model.folder / "choices" / cache.digest(list(map(str, specs)), machine, *request)
 
 
 def _recall(note: Path) -> Choice | None:
@@ -129,15 +132,25 @@ class _Contest:
         ]
 
     def _best(self, spec: BackendSpec, tower: Tower, ways: list[_Way]) -> _Result:
+        """Remembered by itself, so that a start with one tower and a start with both share their trials."""
+        note = _note(self.model, [spec], self.precision, tower, dict(self.options))
+        if stored := cache.recall(note):
+            return _Result(_Way(*stored[0]), *stored[1:])
+        best = self._try_each(spec, tower, ways)
+        if cache.is_writable(self.model.folder):
+            cache.remember(note, best)
+        return best
+
+    def _try_each(self, spec: BackendSpec, tower: Tower, ways: list[_Way]) -> _Result:
         best: _Result | None = None
+        failures: dict[Precision, ServiceError] = {}
         for way in ways:
             try:
                 result = self._measure(spec, tower, way, best.seconds if best and best.agrees else math.inf)
             except ServiceError as error:
                 if isinstance(error.__cause__, OSError) and cache.is_writable(self.model.folder):
                     raise  # a full disk must not leave a slow choice remembered
-                log.info("Passing over %s for %ss: %s", way.precision, tower, error)
-                failure = error
+                failures[way.precision] = error
                 continue
             if not best or (not result.agrees, result.seconds) < (
                 not best.agrees,
@@ -145,7 +158,9 @@ class _Contest:
             ):
                 best = result
         if not best:
-            raise failure
+            raise next(iter(failures.values()))
+        for precision, failure in failures.items():
+            log.info("Passing over %s for %ss: %s", precision, tower, failure)
         return best
 
     def _measure(self, spec: BackendSpec, tower: Tower, way: _Way, to_beat: float) -> _Result:

@@ -53,7 +53,7 @@ def test_something_missing_is_one_line_and_a_failure(
     npu.failures["init"] = -3
     done = run_twinlens(
         *("serve", *model_flags, "--port=0", "--http-port=0", f"--backend={backend}"),
-        "--precision=fp16",
+        "--precision=auto",
         f"--backend-options=rknn.folder={exported['siglip'][0]}",
         LD_LIBRARY_PATH=str(librknnrt.parent) if has_library else "",
     )
