@@ -36,14 +36,14 @@ class Size(NamedTuple):
 
 # For the default model and limits. docs/kubernetes.md has the measurements.
 SIZES = {
-    GATEWAY: Size("250m", "1", "256Mi", "1536Mi", 4),
-    "split": Size("250m", "1", "256Mi", "1Gi", 4),
-    "preprocess": Size("500m", "1", "512Mi", "2560Mi", 16),
+    GATEWAY: Size("250m", "1", "256Mi", "4Gi", 4),
+    "split": Size("250m", "1", "256Mi", "2Gi", 4),
+    "preprocess": Size("500m", "1", "512Mi", "3Gi", 16),
     "encode": Size("2", "2", "2Gi", "4Gi", 8),
     "rank": Size("250m", "1", "256Mi", "1Gi", 4),
 }
 # A user's executor may hold state, such as an index, that more replicas would split.
-USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "1Gi", None)
+USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "2Gi", None)
 BUILD_RESOURCES = {"requests": {"cpu": "250m", "memory": "128Mi"}, "limits": {"cpu": "2", "memory": "6Gi"}}
 
 

@@ -156,7 +156,7 @@ spec:
             memory: 256Mi
           limits:
             cpu: '1'
-            memory: 1536Mi
+            memory: 4Gi
         startupProbe:
           grpc:
             port: 51000

@@ -156,7 +156,7 @@ spec:
             memory: 512Mi
           limits:
             cpu: '1'
-            memory: 2560Mi
+            memory: 3Gi
         startupProbe:
           grpc:
             port: 51000
