@@ -9,11 +9,8 @@ from numpy.typing import NDArray
 
 from twinlens.backends.graphs import own_options
 from twinlens.errors import Code, ServiceError
-from twinlens.model import Model
-from twinlens.model.spec import ImageSpec, Tower
-
-# As in Immich's layout.
-TOWER_FOLDERS: dict[Tower, str] = {"image": "visual", "text": "textual"}
+from twinlens.model import Model, hub
+from twinlens.model.spec import ImageSpec
 
 
 class Tensor(NamedTuple):
@@ -31,6 +28,8 @@ def find_network(model: Model, folder: str, names: Sequence[str], fix: str) -> P
     for name in names:
         if (root / name).is_file():
             return root / name
+    if not folder and (fetched := hub.download_extra(root, names)):
+        return fetched
     raise ServiceError(Code.SETUP, f"{root} has no {' or '.join(names)}: {fix}")
 
 

@@ -50,9 +50,10 @@ def convert(exact: Path, precision: Precision, folder: Path) -> None:
 
 def _lift_token_table(graph: Graph, path: Path) -> None:
     """Make the tokens' embeddings an input. Their table can outweigh the tower, and few rows are read."""
-    ids = {"ids"}
+    ids, ranks = {"ids"}, graph.ranks()
     for node in graph.nodes:
-        if node.op_type in ("Cast", "Identity") and node.input[0] in ids:
+        same_shape = node.op_type == "Reshape" and ranks.get(node.output[0]) == 2
+        if (same_shape or node.op_type in ("Cast", "Identity")) and node.input[0] in ids:
             ids.add(node.output[0])
         elif node.op_type == "Gather" and node.input[1] in ids and attribute(node, "axis", 0) == 0:
             table = graph.weights.get(node.input[0])
@@ -79,5 +80,9 @@ def _write_reference(spec: ModelSpec, tower: Tower, folder: Path) -> None:
     feed = Feed(folder, spec.text, {value.name: value.shape for value in session.get_inputs()})
     copies = feed.fixed_batch or 1
     vectors = np.stack([session.run(None, feed(np.stack([item] * copies)))[0][0] for item in inputs])
+    if vectors.shape[1:] != (spec.dimensions,):
+        raise ValueError(
+            f"its {tower} tower gives {vectors[0].size} numbers, and its config says {spec.dimensions}"
+        )
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     np.savez(folder / f"{tower}.reference.npz", inputs=inputs, vectors=vectors)

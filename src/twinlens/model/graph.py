@@ -1,6 +1,7 @@
 """An ONNX graph held as nodes and NumPy weights, which is easy to rewrite and has no 2 GB limit."""
 
 import mmap
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,14 @@ def dimensions(value: onnx.ValueInfoProto) -> list[int | str]:
 
 def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def with_branches(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Also the nodes inside each If, which exporters write. They read values of the graph around them."""
+    for node in nodes:
+        yield node
+        for branch in node.attribute:
+            yield from with_branches(branch.g.node)
 
 
 @dataclass
@@ -84,7 +93,7 @@ class Graph:
         needed, kept = {value.name for value in self.outputs}, []
         for node in reversed(self.nodes):
             if needed.intersection(node.output):
-                needed.update(node.input)
+                needed.update(name for each in with_branches([node]) for name in each.input)
                 kept.append(node)
         self.nodes = kept[::-1]
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from twinlens.model import cache, hub
 from twinlens.model.failure import as_setup_error
 from twinlens.model.model import Model
-from twinlens.model.readers import find_layout
+from twinlens.model.names import find_repository
+from twinlens.model.readers import Layout, find_layout
 from twinlens.model.spec import ImageSpec, ModelSpec, Resize, TextSpec
 
 
 def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> Model:
-    """`name` is a local folder or a hub id. `resize` overrides the checkpoint's way of making squares."""
+    """`name` is a folder, hub id or known name. `resize` overrides the checkpoint's way of making squares."""
     root = cache_dir.expanduser().resolve() / cache.FORMAT
     local = Path(name).expanduser()
     is_local = bool(name) and local.is_dir()
@@ -20,17 +21,22 @@ def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> M
         source = local.resolve()
         note = root / "names" / cache.digest(str(source), _stamps(name, source))
     else:
-        source = root / "checkpoints" / name.replace("/", "--").replace("..", "--")
-        note = root / "names" / cache.digest(name)
+        repository = find_repository(name)
+        source = root / "checkpoints" / repository.replace("/", "--")
+        note = root / "names" / cache.digest(repository)
 
     key = cache.recall(note)
     if not key or not cache.is_whole(root / "models" / key):
         if not is_local and not (key and source.is_dir()):  # a note is only made after a whole download
-            hub.download(name, source)
+            hub.download(repository, source, lambda files: find_layout(name, files).select(files))
         key = _build(name, source, root / "models")
         cache.remember(note, key)
     folder = root / "models" / key
     return Model(_read_spec(name, folder, resize), source, folder)
+
+
+def layout_of(name: str, folder: Path) -> Layout:
+    return find_layout(name, _files(folder))
 
 
 def _files(folder: Path) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Literal
 
 Tower = Literal["image", "text"]
 TOWERS: tuple[Tower, ...] = ("image", "text")
+# Where a folder of graphs keeps each, as in Immich's layout.
+TOWER_FOLDERS: dict[Tower, str] = {"image": "visual", "text": "textual"}
 
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 Resize = Literal["crop", "squash"]

@@ -13,7 +13,7 @@ from twinlens.backends.rknn.inputs import Metadata, fits, input_makers
 from twinlens.backends.rknn.pool import Pool
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
-from twinlens.model.spec import Precision, Tower
+from twinlens.model.spec import TOWER_FOLDERS, Precision, Tower
 
 
 def check(device: str) -> None:
@@ -38,7 +38,7 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 
 
 def binary_name(tower: Tower, soc: str) -> str:
-    return f"{precompiled.TOWER_FOLDERS[tower]}/rknpu/{soc}/model.rknn"
+    return f"{TOWER_FOLDERS[tower]}/rknpu/{soc}/model.rknn"
 
 
 class RknnBackend:

@@ -37,18 +37,26 @@ class Layout:
     # Patterns of paths in the folder. Together they name all that is downloaded and fingerprinted.
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
 
     @property
     def reader(self) -> Reader:
         return cast(Reader, importlib.import_module(f"{__name__}.{self.module}"))
 
     def select(self, files: Collection[str]) -> list[str]:
-        patterns = self.required + self.optional
-        return sorted(file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns))
+        def among(patterns: tuple[str, ...]) -> set[str]:
+            return {file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)}
+
+        return sorted(among(self.required + self.optional) - among(self.ignored))
 
     def missing(self, files: Collection[str]) -> list[str]:
         return [pattern for pattern in self.required if not any(fnmatchcase(f, pattern) for f in files)]
 
+
+# The weights of a large graph lie loose beside it, under any names.
+_TOWER_FILES = ("visual/*", "textual/*")
+# What is compiled for one runtime or another. Only that runtime's back end downloads it.
+_COMPILED = ("*.armnn", "*.tflite", "*/*/*")
 
 LAYOUTS = (
     Layout(
@@ -56,13 +64,35 @@ LAYOUTS = (
         required=("config.json", "model*.safetensors", "p*rocessor_config.json", "tokenizer.json"),
         optional=("tokenizer_config.json",),
     ),
+    Layout("exported", required=("twinlens.json",), optional=_TOWER_FILES, ignored=_COMPILED),
+    Layout(
+        "immich",
+        required=(
+            "config.json",
+            "visual/model.onnx",
+            "visual/preprocess_cfg.json",
+            "textual/model.onnx",
+            "textual/tokenizer.json",
+            "textual/tokenizer_config.json",
+        ),
+        optional=_TOWER_FILES,
+        ignored=_COMPILED,
+    ),
+    Layout(
+        "clip_as_service", required=("visual.onnx", "textual.onnx"), optional=("*",), ignored=("*/*", ".*")
+    ),
+    *(
+        Layout("open_clip", required=("open_clip_config.json", weights), optional=("*token*.json",))
+        for weights in ("open_clip*model.safetensors", "open_clip_pytorch_model.bin")
+    ),
 )
 
 
 def find_layout(name: str, files: Collection[str]) -> Layout:
     nearest = min(LAYOUTS, key=lambda layout: len(layout.missing(files)) / len(layout.required))
     if missing := nearest.missing(files):
-        raise ServiceError(
-            Code.SETUP, f"{name} is not a model that twinlens can serve: it lacks {', '.join(missing)}"
-        )
+        message = f"{name} is not a model that twinlens can serve: it lacks {', '.join(missing)}"
+        if any(file.endswith((".bin", ".pt", ".safetensors")) for file in files):
+            message += "; `twinlens export` reads more kinds of checkpoint"
+        raise ServiceError(Code.SETUP, message)
     return nearest

@@ -85,7 +85,7 @@ def _json(path: Path) -> Any:
 def _family(folder: Path) -> str:
     family = _json(folder / "config.json").get("model_type")
     if family not in _DEFAULTS:
-        raise ValueError(f"its model_type is {family}, not {' or '.join(_DEFAULTS)}")
+        raise ValueError(f"its model_type is {family}, not {' or '.join(_DEFAULTS)}: try `twinlens export`")
     return family
 
 
@@ -106,10 +106,15 @@ def _image_spec(folder: Path) -> ImageSpec:
     alone = folder / "preprocessor_config.json"
     given = _json(alone) if alone.exists() else _json(folder / "processor_config.json")["image_processor"]
     config = _DEFAULTS[_family(folder)]["processor"] | {k: v for k, v in given.items() if v is not None}
-    size = _config(folder, "vision")["image_size"]
+    return image_spec(config, _config(folder, "vision"))
+
+
+def image_spec(config: dict[str, Any], vision: dict[str, Any]) -> ImageSpec:
+    """From the whole configurations of an image processor and its tower."""
+    size = vision["image_size"]
     resized = config.get("size", size)
     short_side = resized if isinstance(resized, int) else resized.get("shortest_edge")
-    crop = config["do_center_crop"] and short_side
+    crop = config.get("do_center_crop") and short_side
     normalised = config.get("do_normalize", True)
     return ImageSpec(
         size=size,
@@ -117,7 +122,7 @@ def _image_spec(folder: Path) -> ImageSpec:
         filter=_FILTERS[config["resample"]],
         mean=tuple(config["image_mean"]) if normalised else (0.0, 0.0, 0.0),
         std=tuple(config["image_std"]) if normalised else (1.0, 1.0, 1.0),
-        patch=_config(folder, "vision")["patch_size"],
+        patch=vision.get("patch_size"),
         short_side=short_side if crop and short_side != size else None,
     )
 
