@@ -40,7 +40,7 @@ SIZES = {
     "split": Size("250m", "1", "256Mi", "2Gi", 4),
     "preprocess": Size("500m", "1", "512Mi", "3Gi", 16),
     "encode": Size("2", "2", "2Gi", "4Gi", 8),
-    "rank": Size("250m", "1", "256Mi", "1Gi", 4),
+    "rank": Size("250m", "1", "256Mi", "2Gi", 4),
 }
 # A user's executor may hold state, such as an index, that more replicas would split.
 USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "2Gi", None)

@@ -156,7 +156,7 @@ spec:
             memory: 256Mi
           limits:
             cpu: '1'
-            memory: 1Gi
+            memory: 2Gi
         startupProbe:
           grpc:
             port: 51000
