@@ -109,6 +109,7 @@ def _encode_pools(topology: Topology) -> list[Manifest]:
 
 def _frontage(stage: str) -> list[Manifest]:
     """What a stage has one of, however many Deployments run it."""
+    spec: Manifest
     labels, ports = _labels(stage), [{"name": "grpc", "port": GRPC_PORT, "appProtocol": "kubernetes.io/h2c"}]
     if stage == GATEWAY:
         name, spec = NAME, {"ports": [*ports, {"name": "http", "port": HTTP_PORT}]}
