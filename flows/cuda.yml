@@ -1,4 +1,4 @@
-# An NVIDIA GPU through ONNX Runtime. Decoding is then the limit: give preprocess a replica for each core.
+# An NVIDIA GPU through ONNX Runtime. Decoding is then the limit: give preprocess a replica for every four cores.
 jtype: Flow
 with:
   backend: onnxruntime:cuda:0

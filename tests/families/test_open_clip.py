@@ -118,7 +118,7 @@ def served(vit, cache_dir):
     return load_model(str(vit.folder), cache_dir)
 
 
-@pytest.mark.parametrize(("kind", "texts"), [("resnet", REPAIRED), ("siglip", TEXTS)])
+@pytest.mark.parametrize(("kind", "texts"), [("resnet", REPAIRED), ("siglip", REPAIRED)])
 def test_an_export_gives_open_clips_vectors(kind, texts, cache_dir, tmp_path, request):
     saved = request.getfixturevalue(kind)
     export(str(saved.folder), tmp_path)

@@ -68,7 +68,7 @@ def test_one_tower_refuses_the_other_kind(serving):
         assert list(caught.value.vectors) == [0]
 
 
-def test_stages_that_run_apart_need_the_same_fingerprint(serving, client):
+def test_stages_that_run_apart_must_be_the_right_ones(serving, client):
     """Each stage on a loopback address of its own, as pods are in a cluster."""
     with reserve("127.0.0.1", 0) as holder:
         port = holder.getsockname()[1]
@@ -84,6 +84,8 @@ def test_stages_that_run_apart_need_the_same_fingerprint(serving, client):
         gateway = running.enter_context(serving(*flags, PYTHONPATH=str(resolver)))
         with stage("encode", 4, "--resize=crop"):
             eventually(lambda: "fingerprint" in gateway.get("/readyz")[1])
+        with stage("rank", 4):
+            eventually(lambda: "belongs to rank" in gateway.get("/readyz")[1])
         with stage("encode", 4) as encode, Client(gateway.grpc) as apart:
             np.testing.assert_allclose(apart.encode(png(1)), client.encode(png(1)), atol=1e-5)
             assert encode.metric("twinlens_items_total", stage="encode") == 1

@@ -15,7 +15,7 @@ from twinlens.model.spec import TextSpec
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
 LENGTH = 24
-CLEANS = ["clip", "siglip", "whitespace", "none"]
+CLEANS = ["clip", "siglip", "canonicalize", "whitespace", "none"]
 
 
 def save(tokenizer, folder):
@@ -53,6 +53,7 @@ def expected_ids(text):
         ("siglip", " Tabby_Cat, (it's)  - OK? ", "tabby cat its ok"),
         ("siglip", "ЁЖ。猫 🐈", "ёж。猫 🐈"),
         ("siglip", "?", ""),
+        ("canonicalize", "Fish &amp; \u201cChips\u201d", "fish chips"),
         ("none", " A_b,  &amp;", " A_b,  &amp;"),
         ("none", "a</s><pad>", "a</s><pad>"),
         ("none", "cut \ud83d", "cut \ufffd"),

@@ -91,7 +91,12 @@ class Replica:
             reports = self._channel.unary_stream(WATCH_METHOD)(b"", metadata=self._metadata)
             try:
                 while report := await asyncio.wait_for(reports.read(), _SILENCE_SECONDS):
-                    self.status = json.loads(report)
+                    status = json.loads(report)
+                    # A cluster can give a departed pod's address to another stage while DNS still lists it.
+                    if status["name"].partition("/")[0] != self._stage:
+                        self.set_down(f"its address now belongs to {status['name']}")
+                        continue
+                    self.status = status
                     self._on_change()
                 # It finishes the calls that it has.
                 self.set_down("it is shutting down")

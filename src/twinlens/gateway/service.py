@@ -12,6 +12,7 @@ from twinlens.gateway import guard
 from twinlens.gateway.budget import Budget
 from twinlens.gateway.pipeline import Pipeline
 from twinlens.gateway.pool import Pool
+from twinlens.model.names import canonical_name
 from twinlens.model.spec import TOWERS, ModelSpec, Tower
 from twinlens.settings import Settings
 from twinlens.wire import ENCODE, FINGERPRINT_KEY, RANK, Request
@@ -62,8 +63,8 @@ class Service:
         return [replica.status["device"] for replica in self.pipeline.encoders.ready if replica.status]
 
     def check_model_name(self, name: str) -> None:
-        served = (self.settings.model, self.info.model)
-        if name.lower() not in {form.lower() for each in served for form in (each, PurePath(each).name)}:
+        served = (self.info.model, PurePath(self.info.model).name)
+        if canonical_name(name).lower() not in {canonical_name(form).lower() for form in served}:
             raise ServiceError(Code.NOT_FOUND, f"this server has {self.info.model}, not {name[:100]!r}")
 
     async def call(self, request: Request, size: int) -> Request:

@@ -58,8 +58,10 @@ class TextPreprocessor:
         for start in range(0, len(text), length):
             # What yields no tokens must not use up the allowance.
             piece = text[start : start + length]
-            if self._spec.clean == "siglip":
-                piece = piece.translate(_DROP_PUNCTUATION)
+            words = piece.translate(_DROP_PUNCTUATION)
+            # Punctuation that the repair reads, as in "&amp;", must still be there for it.
+            if self._spec.clean == "siglip" or (self._spec.clean == "canonicalize" and not words.strip()):
+                piece = words
             if piece.isspace():
                 head = head.rstrip() + " "
             else:
@@ -77,11 +79,17 @@ class TextPreprocessor:
             case "clip":
                 return " ".join(_repair(text).lower().split())
             case "siglip":
-                return " ".join(text.translate(_DROP_PUNCTUATION).lower().split())
+                return _bare_words(text)
+            case "canonicalize":  # open_clip's form of SigLIP's
+                return _bare_words(_repair(text))
+
+
+def _bare_words(text: str) -> str:
+    return " ".join(text.translate(_DROP_PUNCTUATION).lower().split())
 
 
 def _repair(text: str) -> str:
-    import ftfy  # slow to import, and SigLIP models never need it
+    import ftfy  # slow to import, and the default model never needs it
 
     # Twice, as in CLIP's training.
     return html.unescape(html.unescape(ftfy.fix_text(text)))

@@ -18,9 +18,9 @@ _FILTERS: dict[str, Literal["bilinear", "bicubic"]] = {
     "bicubic": "bicubic",
     "random": "bicubic",  # only while training
 }
-_CLEANS: dict[str, Literal["clip", "siglip", "whitespace"]] = {
+_CLEANS: dict[str, Literal["clip", "canonicalize", "whitespace"]] = {
     "lower": "clip",
-    "canonicalize": "siglip",
+    "canonicalize": "canonicalize",
     "whitespace": "whitespace",
 }
 

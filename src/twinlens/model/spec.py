@@ -29,7 +29,7 @@ class ImageSpec:
 
 @dataclass(frozen=True)
 class TextSpec:
-    clean: Literal["clip", "siglip", "whitespace", "none"]
+    clean: Literal["clip", "siglip", "canonicalize", "whitespace", "none"]
     context_length: int
     pad_id: int
     # Whether padding leaves the vector unchanged, so that a batch may stop at its longest text.
