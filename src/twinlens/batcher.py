@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens import metrics
+from twinlens.cpus import give_way
 from twinlens.model.spec import Tower
 
 Vector = NDArray[np.float32]
@@ -41,7 +42,10 @@ class Batcher:
         self._concurrency = concurrency
         self._waiting: dict[Tower, deque[_Item]] = {tower: deque() for tower in batch_sizes}
         self._running: dict[Tower, dict[asyncio.Future[Vector], float]] = {tower: {} for tower in batch_sizes}
-        self._threads = ThreadPoolExecutor(concurrency * len(batch_sizes), "encode")
+        self._threads = {
+            tower: ThreadPoolExecutor(concurrency, tower, give_way if tower == "image" else None)
+            for tower in batch_sizes
+        }
 
     def submit(self, tower: Tower, array: NDArray[Any]) -> asyncio.Future[Vector]:
         """Cancelling the result drops the item, unless it is already on the device."""
@@ -59,7 +63,8 @@ class Batcher:
         return now - min((start for runs in self._running.values() for start in runs.values()), default=now)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for threads in self._threads.values():
+            threads.shutdown(cancel_futures=True)
 
     def _dispatch(self, tower: Tower) -> None:
         waiting = self._waiting[tower]
@@ -77,7 +82,8 @@ class Batcher:
         metrics.BATCH_SIZE.labels(tower).observe(len(batch))
         metrics.QUEUE_WAIT.labels(tower).observe(now - batch[0].arrived)
         run = asyncio.get_running_loop().run_in_executor(
-            self._threads, lambda: self._encode(tower, np.stack([item.array for item in batch]), alone=alone)
+            self._threads[tower],
+            lambda: self._encode(tower, np.stack([item.array for item in batch]), alone=alone),
         )
         self._running[tower][run] = now
         run.add_done_callback(partial(self._finish, tower, batch))

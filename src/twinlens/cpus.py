@@ -1,7 +1,8 @@
-"""How many processors this process may really use."""
+"""How many processors this process may really use, and who goes first on them."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,13 @@ from pathlib import Path
 def usable_cpus(root: Path = Path("/")) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([allowed, *(math.ceil(quota) for quota in _cgroup_quotas(root))]))
+
+
+def give_way() -> None:
+    """Lower this thread's priority, so that its bulk work does not delay a search phrase or a hop."""
+    # Elsewhere this would lower the whole process.
+    if sys.platform == "linux":
+        os.nice(5)
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:

@@ -108,7 +108,7 @@ class Settings(BaseModel):
 
     fetch_timeout: PositiveFloat = 10
     """Seconds allowed for fetching one image URL."""
-    stall_timeout: PositiveFloat = 30
+    stall_timeout: Annotated[float, Field(ge=2)] = 30
     """Seconds without an answer after which a replica or its device is restarted."""
     restart_wait: PositiveFloat = 60
     """Seconds that a request waits for a stage with no live replica."""

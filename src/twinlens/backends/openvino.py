@@ -1,6 +1,7 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
 import io
+import itertools
 import logging
 import mmap
 from pathlib import Path
@@ -161,7 +162,7 @@ class _Streams:
     """A loaded network, and a request for each call that it runs at once."""
 
     def __init__(self, network: _Network, count: int, config: dict[str, Any]) -> None:
-        self._network, self._used = network, False
+        self._network, self._calls = network, itertools.count(1)
         loaded = network.load(config)
         self.shapes = _shapes(loaded)
         self._requests: LifoQueue[Any] = LifoQueue()
@@ -177,8 +178,8 @@ class _Streams:
             vectors = request.get_output_tensor().data.astype(np.float32)
         finally:
             self._requests.put(request)
-        if not self._used:
-            self._used = True
+        # Each stream reads the file once, whenever its first call comes. This is after calls 1, 2, 4, 8...
+        if next(self._calls).bit_count() == 1:
             self._network.release_pages()
         return vectors
 

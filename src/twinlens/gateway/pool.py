@@ -1,8 +1,10 @@
 """The replicas of one stage: which of them gets a call, and what happens when it is lost."""
 
 import asyncio
+import ipaddress
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 
 from twinlens import metrics
 from twinlens.errors import Code, ServiceError
@@ -109,6 +111,9 @@ def _soonest(replicas: list[Replica], kind: str, items: int) -> Replica:
 
 async def _addresses(target: str) -> list[str]:
     host, _, port = target.rpartition(":")
+    with suppress(ValueError):
+        ipaddress.ip_address(host.strip("[]"))
+        return [target]
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except socket.gaierror:

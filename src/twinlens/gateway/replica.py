@@ -16,7 +16,7 @@ from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 Metadata = tuple[tuple[str, str], ...]
 
-# A replica reports twice a second. After this long without a report, its calls go elsewhere.
+# A replica reports every second. After this long without a report, its calls go elsewhere.
 _SILENCE_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.05
 # A replica that looked slow gets no work, and so no new timing, unless the old one expires.

@@ -13,11 +13,14 @@ from enum import Enum, auto
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, Protocol
 
+import uvloop
+
 from twinlens import metrics
 from twinlens.errors import Code, ServiceError
 from twinlens.jina_runtime.allocator import release_free_memory
 
-_HEARTBEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 1.0
+_TRIM_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -58,7 +61,7 @@ def run_child(main: Callable[[Connection], None], supervisor: Connection) -> NoR
 
 
 def serve(make_server: Callable[[], Server], supervisor: Connection) -> None:
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.run_until_complete(_serve(make_server, supervisor))
 
@@ -71,9 +74,8 @@ async def _serve(make_server: Callable[[], Server], supervisor: Connection) -> N
     # Passed on, so that a SIGTERM to the whole group still drains the gateway before the stages.
     loop.add_signal_handler(signal.SIGTERM, supervisor.send, (Message.SIGNALLED, None))
     await server.start()
-    release_free_memory()
 
-    ready = False
+    ready, trim_at = False, 0.0
     while not told_to_stop.is_set():
         if fault := server.fault():
             raise ServiceError(Code.UNAVAILABLE, fault)
@@ -81,6 +83,9 @@ async def _serve(make_server: Callable[[], Server], supervisor: Connection) -> N
             ready = True
             supervisor.send((Message.READY, report))
         supervisor.send((Message.ALIVE, None))
+        if loop.time() > trim_at:
+            trim_at = loop.time() + _TRIM_SECONDS
+            release_free_memory()
         with suppress(TimeoutError):
             await asyncio.wait_for(told_to_stop.wait(), _HEARTBEAT_SECONDS if ready else 0.02)
     loop.remove_reader(supervisor.fileno())

@@ -22,7 +22,6 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 20.0
 _SETTLED_SECONDS = 30.0
 # Loading a large model is slow, and sends no heartbeats.
 _LONGEST_RESTART_SECONDS = 600.0
-_TICK_SECONDS = 0.1
 
 
 class Interrupted(Exception):
@@ -130,8 +129,10 @@ class Supervisor:
     def _poll(self, on_sigterm: Callable[[Child], None] = lambda _: None) -> list[Child]:
         """Take in one tick's messages, and return the children that have ended."""
         pipes = [child.pipe for child in self._children if child.pipe]
+        exits = [child.process.sentinel for child in self._children if child.process]
         before = time.monotonic()
-        readable = wait([self._signals, *self._lifelines, *pipes], _TICK_SECONDS)
+        tick = 1.0 if len(exits) == len(self._children) else _FIRST_BACKOFF
+        readable = wait([self._signals, *self._lifelines, *pipes, *exits], tick)
         if self._signals in readable:
             self._signals.recv(64)
             raise Interrupted
@@ -139,12 +140,13 @@ class Supervisor:
             self._lifelines.clear()
             raise Interrupted
         # Time that this process itself spent suspended is not the children's silence.
-        suspended = max(0.0, time.monotonic() - before - 10 * _TICK_SECONDS)
+        suspended = max(0.0, time.monotonic() - before - 2 * tick)
         ended = []
         for child in self._children:
             if child.process and child.pipe:
                 exited = child.process.exitcode is not None
-                self._read_messages(child, child.pipe, on_sigterm)
+                if exited or child.pipe in readable:
+                    self._read_messages(child, child.pipe, on_sigterm)
                 if exited:
                     self._reap(child, child.process, child.pipe)
                     ended.append(child)

@@ -28,7 +28,7 @@ from twinlens.wire import FINGERPRINT_KEY, METRICS_METHOD, UNARY_METHOD, WATCH_M
 from twinlens.wire.requests import parse_request
 from twinlens.wire.server import RpcServer, metadata, read_one
 
-_REPORT_SECONDS = 0.5
+_REPORT_SECONDS = 1.0
 # Beyond the request itself, which split's reply can hold twice: an item's vector, notes and scores.
 _BYTES_PER_ITEM = 16 * 1024
 
