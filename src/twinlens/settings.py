@@ -103,7 +103,7 @@ class Settings(BaseModel):
     """Characters in a text. Shorter texts that outrun the model's context are cut."""
     max_items_in_flight: PositiveInt = 4096
     """Documents admitted at once, counted apart for requests with and without images."""
-    max_bytes_in_flight: Annotated[ByteSize, Field(gt=0)] = ByteSize(128 * MEBIBYTE)
+    max_bytes_in_flight: Annotated[ByteSize, Field(gt=0)] = ByteSize(64 * MEBIBYTE)
     """Request bytes admitted at once, counted the same way."""
 
     fetch_timeout: PositiveFloat = 10

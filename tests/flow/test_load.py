@@ -1,5 +1,6 @@
 """Limits, admission and cancellation."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import clip_client
@@ -12,7 +13,7 @@ from docarray import Document
 from tests.fixtures.servers import eventually, png, request_of, send, write_flow
 from twinlens import Client, ServiceError
 from twinlens.errors import Code
-from twinlens.wire import Doc
+from twinlens.wire import IMAGE_BYTES_KEY, UNARY_METHOD, Doc
 
 LIMITS = {
     "max_request_bytes": "4MiB",
@@ -89,21 +90,33 @@ def test_a_file_over_the_message_limit_costs_one_item(small):
     assert [each.error and each.error.code for each in results] == [None, Code.TOO_LARGE, None]
 
 
-def test_a_full_server_refuses_images_but_answers_a_text_ahead_of_them(small):
-    with Client(small.grpc, batch_size=100) as client, ThreadPoolExecutor(1) as thread:
-        backlog = thread.submit(client.encode, [png(number) for number in range(100)])
-        eventually(lambda: small.metric("twinlens_admitted_ratio", kind="image"))
+def test_a_backlog_of_images_lets_small_requests_past_and_refuses_another_large_one(small):
+    images = [png(number) for number in range(100)]
+    with Client(small.grpc, batch_size=100, retry_for=0) as client, ThreadPoolExecutor(2) as threads:
+        backlog = [threads.submit(client.encode, images) for _ in range(2)]
+        eventually(lambda: small.metric("twinlens_admitted_ratio", kind="image") > 0.8)
         with pytest.raises(grpc.RpcError) as caught:
-            send(small.grpc, request_of([Doc(blob=png(1))]))
+            send(small.grpc, request_of([Doc(blob=image) for image in images]))
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-        assert client.encode("an urgent query").shape == (64,)
-        assert not backlog.done()
+        assert client.encode("an urgent query").shape == client.encode(png(1)).shape == (64,)
+        assert not any(request.done() for request in backlog)
+
+
+def test_an_announced_request_is_refused_before_it_is_sent(small):
+    unsent = threading.Event()
+    with (
+        grpc.insecure_channel(small.grpc.removeprefix("grpc://")) as channel,
+        pytest.raises(grpc.RpcError) as caught,
+    ):
+        channel.stream_unary(UNARY_METHOD)(iter(unsent.wait, True), metadata=[(IMAGE_BYTES_KEY, "5000000")])
+    unsent.set()
+    assert "max_request_bytes" in caught.value.details()
 
 
 def test_our_client_retries_and_streams_are_slowed(small):
     images = [png(number) for number in range(64)]
     refused = small.metric("twinlens_errors_total", code="overloaded")
-    with Client(small.grpc) as client, ThreadPoolExecutor(1) as thread:
+    with Client(small.grpc, batch_size=16) as client, ThreadPoolExecutor(1) as thread:
         ours = thread.submit(client.encode, images)
         streamed = clip_client.Client(small.grpc).encode([Document(blob=image) for image in images])
         np.testing.assert_allclose(streamed.embeddings, ours.result(), atol=1e-5)

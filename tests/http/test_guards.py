@@ -5,7 +5,7 @@ import json
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import openai
@@ -35,9 +35,14 @@ def posting(server, headers, body=b""):
 
 @contextmanager
 def filled(server, client):
+    """Two large requests leave less room than one item takes on this server."""
     body = json.dumps({"input": [HOLD] * 100}).encode()
-    with posting(server, [f"Authorization: {KEY}", f"Content-Length: {len(body)}"], body):
-        eventually(lambda: admitted(client) > 1)
+    with ExitStack() as held:
+        for _ in range(2):
+            held.enter_context(
+                posting(server, [f"Authorization: {KEY}", f"Content-Length: {len(body)}"], body)
+            )
+        eventually(lambda: admitted(client) > 0.8)
         yield
 
 

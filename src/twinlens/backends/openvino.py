@@ -1,9 +1,9 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
 import io
-import itertools
 import logging
 import mmap
+import time
 from pathlib import Path
 from queue import LifoQueue
 from typing import Any
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _FLOAT_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16)
 _BLOB = "network.blob"
+_RELEASE_SECONDS = 2.0
 
 
 def check(device: str) -> None:
@@ -123,6 +124,7 @@ class _Network:
 
         folder = compiled("openvino", model, tower, placement, self._export)
         self._blob = np.memmap(folder / _BLOB, np.uint8, "c") if folder else None
+        self._release_at = 0.0
 
     def load(self, config: dict[str, Any]) -> Any:
         import openvino
@@ -138,8 +140,9 @@ class _Network:
         return self._compile(config)
 
     def release_pages(self) -> None:
-        """After its first call a network works from its own packed copy of most weights."""
-        if self._blob is not None:
+        """A network works from a packed copy of most weights. Only a new stream or shape reads the file."""
+        if self._blob is not None and (now := time.monotonic()) > self._release_at:
+            self._release_at = now + _RELEASE_SECONDS
             self._blob.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
 
     def _compile(self, config: dict[str, Any]) -> Any:
@@ -162,7 +165,7 @@ class _Streams:
     """A loaded network, and a request for each call that it runs at once."""
 
     def __init__(self, network: _Network, count: int, config: dict[str, Any]) -> None:
-        self._network, self._calls = network, itertools.count(1)
+        self._network = network
         loaded = network.load(config)
         self.shapes = _shapes(loaded)
         self._requests: LifoQueue[Any] = LifoQueue()
@@ -178,9 +181,7 @@ class _Streams:
             vectors = request.get_output_tensor().data.astype(np.float32)
         finally:
             self._requests.put(request)
-        # Each stream reads the file once, whenever its first call comes. This is after calls 1, 2, 4, 8...
-        if next(self._calls).bit_count() == 1:
-            self._network.release_pages()
+        self._network.release_pages()
         return vectors
 
     def close(self) -> None:

@@ -104,5 +104,6 @@ class Batches:
         else:
             docs_of(request).append(self._query)
             docs_of(request)[0].matches.extend(batch.docs)
+        has_images = any(doc.HasField("blob") or doc.HasField("tensor") for doc in batch.docs)
         batch.docs = [Doc(id=doc.id) for doc in batch.docs]
-        self.sent.append(Sent(batch, self._channel.submit(request)))
+        self.sent.append(Sent(batch, self._channel.submit(request, has_images)))

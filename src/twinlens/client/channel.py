@@ -12,12 +12,14 @@ from urllib.parse import urlsplit
 import grpc
 
 from twinlens.errors import Code, ServiceError
-from twinlens.wire import UNARY_METHOD, Request
+from twinlens.wire import IMAGE_BYTES_KEY, UNARY_METHOD, Request
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # A server that has never answered is more likely misnamed than restarting.
 _FIRST_CONTACT_SECONDS = 3.0
+_CONNECT_SECONDS = 1.0
+_HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 
 
 class Channel:
@@ -43,22 +45,29 @@ class Channel:
             self._channel = grpc.insecure_channel(self.target, options)
         self._method = self._channel.unary_unary(UNARY_METHOD, response_deserializer=Request.FromString)
 
-    def submit(self, request: Request) -> Future[Request]:
+    def submit(self, request: Request, has_images: bool) -> Future[Request]:
         """Cancelling the future cancels the call, and the server drops the work."""
-        return _Call(self, request.SerializeToString()).reply
+        data = request.SerializeToString()
+        announcement = [(IMAGE_BYTES_KEY, str(len(data)))] if has_images else []
+        return _Call(self, data, self._metadata + announcement).reply
 
-    def send(self, data: bytes, timeout: float | None) -> Any:
-        return self._method.future(data, timeout=timeout, metadata=self._metadata)
+    def send(self, data: bytes, metadata: list[tuple[str, str]], timeout: float | None) -> Any:
+        return self._method.future(data, timeout=timeout, metadata=metadata)
+
+    def reconnect(self) -> None:
+        """gRPC advances a connection only while a call waits on it, and a call that fails at once never waits."""
+        with suppress(grpc.RpcError, ValueError):
+            self._channel.unary_unary(_HEALTH_METHOD)(b"", timeout=_CONNECT_SECONDS, wait_for_ready=True)
 
     def close(self) -> None:
         self._channel.close()
 
 
 class _Call:
-    def __init__(self, channel: Channel, data: bytes) -> None:
+    def __init__(self, channel: Channel, data: bytes, metadata: list[tuple[str, str]]) -> None:
         self.reply: Future[Request] = Future()
         self._channel = channel
-        self._data = data
+        self._data, self._metadata = data, metadata
         self._started = time.monotonic()
         self._pause = _FIRST_PAUSE
         self._step: Any = None
@@ -68,11 +77,19 @@ class _Call:
     def _send(self) -> None:
         limit = self._channel.timeout
         try:
-            self._step = call = self._channel.send(self._data, limit and max(0.001, limit - self._age))
+            self._step = call = self._channel.send(
+                self._data, self._metadata, limit and max(0.001, limit - self._age)
+            )
         except ValueError:
             self._settle(ServiceError(Code.UNAVAILABLE, "the client is closed"))
         else:
             call.add_done_callback(self._finished)
+
+    def _retry(self, unreachable: bool) -> None:
+        if unreachable:
+            self._channel.reconnect()
+        if not self.reply.done():
+            self._send()
 
     @property
     def _age(self) -> float:
@@ -90,7 +107,9 @@ class _Call:
         unreachable = error.message.startswith(("failed to connect", "DNS resolution failed"))
         patience = _FIRST_CONTACT_SECONDS if unreachable and not channel.has_answered else channel.retry_for
         if error.retryable and self._age < min(patience, channel.retry_for):
-            self._step = timer = threading.Timer(random.uniform(0.5, 1.5) * self._pause, self._send)
+            self._step = timer = threading.Timer(
+                random.uniform(0.5, 1.5) * self._pause, self._retry, [unreachable]
+            )
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             timer.daemon = True
             timer.start()

@@ -1,6 +1,7 @@
 """Jina's gRPC protocol, as clients speak it: single calls and streams."""
 
 import asyncio
+from contextlib import nullcontext
 from typing import Any
 
 import grpc
@@ -11,9 +12,9 @@ from twinlens.gateway.budget import Budget
 from twinlens.gateway.guard import parse_within_limits
 from twinlens.gateway.service import Service
 from twinlens.logs import as_service_error
-from twinlens.wire import DRY_RUN_METHOD, STREAM_METHOD, UNARY_METHOD, Request, Status
+from twinlens.wire import DRY_RUN_METHOD, IMAGE_BYTES_KEY, STREAM_METHOD, UNARY_METHOD, Request, Status
 from twinlens.wire.requests import write_model_info
-from twinlens.wire.server import RpcServer, read_one
+from twinlens.wire.server import RpcServer, metadata, read_one
 
 # A stream holds at least two requests, so that the next is ready when one ends, and at most this many.
 _MOST_AHEAD = 32
@@ -45,8 +46,12 @@ class _Front:
         self._service = service
 
     async def unary(self, context: Any) -> None:
-        reply = await self._service.call(*self._parse(await read_one(context)))
-        await context.write(reply.SerializeToString())
+        announced = metadata(context, IMAGE_BYTES_KEY) or ""
+        with self._service.room_for_images(int(announced)) if announced.isdecimal() else nullcontext():
+            data = await read_one(context)
+        answer = self._service.call(*self._parse(data))
+        del data
+        await context.write((await answer).SerializeToString())
 
     async def dry_run(self, context: Any) -> None:
         problem = self._service.problem
@@ -77,22 +82,25 @@ class _Front:
     async def _start_each(
         self, context: Any, window: Budget, started: asyncio.Queue[_Started | None]
     ) -> None:
-        while (data := await context.read()) is not grpc.aio.EOF:
-            request, size = self._parse(data)
-            del data
-            header = Request(header=request.header)
-            answer: asyncio.Future[Request]
-            try:
-                job = self._service.check(request, size)
-            except ServiceError as error:
-                await window.take(share := 1 / _MOST_AHEAD)
-                answer = asyncio.get_running_loop().create_future()
-                answer.set_exception(error)
-            else:
-                filled = job.items / (2 * self._service.pipeline.depth(job.lane))
-                await window.take(share := min(1 / 2, max(1 / _MOST_AHEAD, filled)))
-                answer = await self._service.start_in_turn(job)
-            started.put_nowait((header, share, answer))
+        while entry := await self._start_next(context, window):
+            started.put_nowait(entry)
+
+    async def _start_next(self, context: Any, window: Budget) -> _Started | None:
+        if (data := await context.read()) is grpc.aio.EOF:
+            return None
+        request, size = self._parse(data)
+        del data
+        header = Request(header=request.header)
+        try:
+            job = self._service.check(request, size)
+        except ServiceError as error:
+            await window.take(share := 1 / _MOST_AHEAD)
+            refused: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
+            refused.set_exception(error)
+            return header, share, refused
+        filled = job.items / (2 * self._service.pipeline.depth(job.lane))
+        await window.take(share := min(1 / 2, max(1 / _MOST_AHEAD, filled)))
+        return header, share, await self._service.start_in_turn(job)
 
     async def _reply(self, failed: Request, answer: asyncio.Future[Request]) -> Request:
         try:

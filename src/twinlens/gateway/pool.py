@@ -115,7 +115,7 @@ async def _addresses(target: str) -> list[str]:
         ipaddress.ip_address(host.strip("[]"))
         return [target]
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
     except socket.gaierror:
         return []
     return [f"[{ip}]:{port}" if ":" in str(ip) else f"{ip}:{port}" for *_, (ip, *_) in found]

@@ -1,7 +1,8 @@
 """What the gRPC and HTTP fronts share: endpoints, limits, admission, readiness and metrics."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -19,6 +20,9 @@ from twinlens.wire import ENCODE, FINGERPRINT_KEY, RANK, Request
 from twinlens.wire.requests import ITEM_ERRORS, RESULTS, ModelInfo, docs_of, write_model_info
 
 _MILLISECOND = 1_000_000
+_UPLOAD_SECONDS = 10
+# Two huge requests can run at once, and still leave room for small ones.
+_LARGEST_SHARE = 0.45
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,22 @@ class Service:
         if canonical_name(name).lower() not in {canonical_name(form).lower() for form in served}:
             raise ServiceError(Code.NOT_FOUND, f"this server has {self.info.model}, not {name[:100]!r}")
 
-    async def call(self, request: Request, size: int) -> Request:
-        """Answer a request that took `size` bytes to send, or refuse it at once if the server is full."""
+    def call(self, request: Request, size: int) -> asyncio.Task[Request]:
+        """Start on a request that took `size` bytes to send, or refuse it at once if the server is full."""
         job = self.check(request, size)
-        if not self._admission[job.lane].try_take(job.share):
-            raise ServiceError(Code.OVERLOADED, "the server is full: try again shortly")
-        return await self._start(job)
+        self._admit_now(job.lane, job.share)
+        return self._start(job)
+
+    @contextmanager
+    def room_for_images(self, size: int) -> Iterator[None]:
+        """Keep room while an announced request arrives, or refuse it unread."""
+        guard.check_size(size, self.settings)
+        self._admit_now("image", share := self._share(1, size))
+        with ExitStack() as held:
+            held.callback(self._admission["image"].give_back, share)
+            # A stalled upload must not keep others out.
+            held.callback(asyncio.get_running_loop().call_later(_UPLOAD_SECONDS, held.close).cancel)
+            yield
 
     async def start_in_turn(self, job: Job) -> asyncio.Task[Request]:
         """Wait for room, then start the job. This is how a stream is slowed."""
@@ -90,8 +104,7 @@ class Service:
         if RESULTS in request.parameters.fields:
             del request.parameters[RESULTS]
         items = max(1, load.items)
-        share = max(items / self.settings.max_items_in_flight, size / self.settings.max_bytes_in_flight)
-        return Job(request, "image" if load.has_images else "text", items, share)
+        return Job(request, "image" if load.has_images else "text", items, self._share(items, size))
 
     async def metrics_page(self) -> bytes:
         for lane, budget in self._admission.items():
@@ -105,6 +118,14 @@ class Service:
     async def close(self) -> None:
         await asyncio.gather(*(pool.close() for pool in self.pipeline.pools))
 
+    def _share(self, items: int, size: int) -> float:
+        limits = self.settings
+        return min(_LARGEST_SHARE, max(items / limits.max_items_in_flight, size / limits.max_bytes_in_flight))
+
+    def _admit_now(self, lane: Tower, share: float) -> None:
+        if not self._admission[lane].try_take(share):
+            raise ServiceError(Code.OVERLOADED, "the server is full: try again shortly")
+
     def _start(self, job: Job) -> asyncio.Task[Request]:
         task = asyncio.create_task(self._run(job.request))
         budget, share = self._admission[job.lane], job.share
@@ -116,7 +137,10 @@ class Service:
         whole, encode = timings.routes.add(executor="gateway"), timings.routes.add(executor="encode")
         whole.start_time.GetCurrentTime()
         with metrics.STAGE_SECONDS.time():
-            reply = await self.pipeline.run(request, encode)
+            # Split's reply replaces the request, whose images must not stay in memory beside it.
+            work = self.pipeline.run(request, encode)
+            del request
+            reply = await work
         # Rounded up, since clip_client divides by this time in whole milliseconds.
         whole.end_time.GetCurrentTime()
         whole.end_time.FromNanoseconds(

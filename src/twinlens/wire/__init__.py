@@ -35,6 +35,8 @@ DRY_RUN_METHOD = "/jina.JinaGatewayDryRunRPC/dry_run"
 WATCH_METHOD = "/twinlens.Replica/Watch"
 METRICS_METHOD = "/twinlens.Replica/Metrics"
 FINGERPRINT_KEY = "twinlens-fingerprint"
+# Our client announces the size of a request with images, so that a full server need not receive it.
+IMAGE_BYTES_KEY = "twinlens-image-bytes"
 
 ENCODE = "/encode"
 RANK = "/rank"
