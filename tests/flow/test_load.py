@@ -84,10 +84,16 @@ def test_at_each_limit_is_served(small):
     assert all(doc.HasField("embedding") for doc in reply.data.docs.docs)
 
 
-def test_a_file_over_the_message_limit_costs_one_item(small):
+def test_the_client_fits_its_requests_to_the_limits_and_loses_only_what_cannot_fit(small):
+    padded = [png(1) + bytes(size << 20) for size in (0, 3, 2, 5, 0)]
     with Client(small.grpc) as client:
-        results = list(client.stream([png(1), bytes(9 << 20), png(2)]))
-    assert [each.error and each.error.code for each in results] == [None, Code.TOO_LARGE, None]
+        results = list(client.stream([*padded, None, *["a cat"] * 150]))
+        assert len(client.rank(png(1), [f"label {number}" for number in range(25)])) == 25
+    assert [each.index for each in results] == list(range(156))
+    assert {each.index: each.error.code for each in results if each.error} == {
+        3: Code.TOO_LARGE,
+        5: Code.INVALID,
+    }
 
 
 def test_a_backlog_of_images_lets_small_requests_past_and_refuses_another_large_one(small):

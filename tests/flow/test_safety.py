@@ -7,12 +7,13 @@ from contextlib import suppress
 
 import clip_client
 import grpc
+import numpy as np
 import psutil
 import pytest
 from docarray import Document
 
-from tests.fixtures.servers import environment, png, request_of, send
-from twinlens import Client, ServiceError
+from tests.fixtures.servers import CHECKOUT, environment, png, request_of, send
+from twinlens import Client, ServiceError, Url
 from twinlens.errors import Code
 from twinlens.wire import Doc
 
@@ -58,6 +59,20 @@ def test_the_server_opens_no_path(server, tmp_path, scheme):
     (tmp_path / "secret.png").write_bytes(png(1))
     with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
         send(server.grpc, request_of([Doc(uri=f"{scheme}{tmp_path}/secret.png")]))
+
+
+def test_urls_are_fetched_from_allowed_hosts_only(serving, server, client):
+    """The shared server's sample photos stand in for a picture host."""
+    url = f"{server.http}/static/samples/cat.jpg"
+    with (
+        serving(f"--allow-hosts={server.http.removeprefix('http://')}") as fetching,
+        Client(fetching.grpc) as near,
+    ):
+        allowed, other = near.stream([Url(url), Url(f"{fetching.http}/static/samples/cat.jpg")])
+    np.testing.assert_allclose(
+        allowed.vector, client.encode(CHECKOUT / "src/twinlens/probes/cat.jpg"), atol=1e-5
+    )
+    assert "allow_hosts" in str(other.error)
 
 
 def test_the_key_guards_every_port_but_not_health(serving):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from twinlens.client.channel import Channel
 from twinlens.client.items import Item, to_doc
@@ -16,19 +16,9 @@ _BATCH_BYTES = 8 << 20
 _TEXTS_PER_IMAGE = {ENCODE: 4, RANK: 32}
 
 
-@dataclass
-class Batch:
-    """Items that share a request. Each document's id is its item's index."""
-
-    docs: list[Doc] = field(default_factory=list)
-    refused: list[Doc] = field(default_factory=list)
-    weight: float = 0.0
-    size: int = 0
-
-
-@dataclass(frozen=True)
-class Sent:
-    batch: Batch
+class Sent(NamedTuple):
+    # Each one's id is its item's index. Those that the client itself refused are here too, and were not sent.
+    docs: list[Doc]
     reply: Future[Request]
 
 
@@ -41,8 +31,9 @@ class Batches:
         self._batch_size = batch_size
         self._query = query
         self._endpoint = ENCODE if query is None else RANK
-        self._open = Batch()
         self._count = 0
+        self._open: list[Doc] = []
+        self._open_bytes, self._open_weight = 0, 0.0
 
     def add(self, item: Item) -> None:
         try:
@@ -52,26 +43,18 @@ class Batches:
         doc.id = str(self._count)
         self._count += 1
         size = doc.ByteSize()
-        if self._open.size + size > _BATCH_BYTES:
-            self.flush()
-        batch = self._open
-        (batch.refused if doc.HasField("tags") else batch.docs).append(doc)
-        batch.size += size
-        batch.weight += 1 / _TEXTS_PER_IMAGE[self._endpoint] if doc.HasField("text") else 1
-        if batch.weight >= self._batch_size:
-            self.flush()
+        if self._open and self._open_bytes + size > _BATCH_BYTES:
+            self._flush()
+        self._open.append(doc)
+        self._open_bytes += size
+        self._open_weight += 1 / _TEXTS_PER_IMAGE[self._endpoint] if doc.HasField("text") else 1
+        if self._open_weight >= self._batch_size:
+            self._flush()
 
     def finish(self) -> None:
         """Send what is left. With no items at all one empty request goes, whose reply describes the model."""
-        if self._count:
-            self.flush()
-        else:
-            self._send(self._open)
-
-    def flush(self) -> None:
-        if self._open.weight:
-            self._send(self._open)
-            self._open = Batch()
+        if self._open or not self._count:
+            self._flush()
 
     def cancel(self) -> None:
         while self.sent:
@@ -79,31 +62,36 @@ class Batches:
 
     def receive(self) -> tuple[Request | None, list[Doc]]:
         """The oldest request's reply, which must have arrived, and a document for each of its items, in order."""
-        sent = self.sent.popleft()
-        docs = sent.batch.docs
+        docs, answer = self.sent.popleft()
         try:
-            reply = sent.reply.result()
+            reply = answer.result()
         except ServiceError as error:
-            # An item over the batch size travels alone, so one that is over the server's limit fails alone.
-            if error.code is not Code.TOO_LARGE or len(docs) != 1:
+            if error.code is not Code.TOO_LARGE or not docs:
                 raise
-            reply = None
+            # Halved until it is within this server's limits, or the item that is too large is alone.
+            if half := len(docs) // 2:
+                self.sent.extendleft([self._send(docs[half:]), self._send(docs[:half])])
+                return None, []
             note_error(docs[0], error)
-        else:
-            docs = docs_of(reply)
-            if self._query is not None:
-                if error_in_query := error_of(docs[0]):
-                    raise ServiceError(error_in_query.code, f"the query: {error_in_query}")
-                docs = docs[0].matches
-        return reply, sorted([*docs, *sent.batch.refused], key=lambda doc: int(doc.id))
+            return None, docs
+        answered = docs_of(reply)
+        if self._query is not None:
+            if error_in_query := error_of(answered[0]):
+                raise ServiceError(error_in_query.code, f"the query: {error_in_query}")
+            answered = answered[0].matches
+        return reply, sorted([*answered, *filter(error_of, docs)], key=lambda doc: int(doc.id))
 
-    def _send(self, batch: Batch) -> None:
+    def _flush(self) -> None:
+        self.sent.append(self._send(self._open))
+        self._open, self._open_bytes, self._open_weight = [], 0, 0.0
+
+    def _send(self, docs: list[Doc]) -> Sent:
         request = new_request(self._endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
+        good = [doc for doc in docs if not error_of(doc)]
         if self._query is None:
-            docs_of(request).extend(batch.docs)
+            docs_of(request).extend(good)
         else:
             docs_of(request).append(self._query)
-            docs_of(request)[0].matches.extend(batch.docs)
-        has_images = any(doc.HasField("blob") or doc.HasField("tensor") for doc in batch.docs)
-        batch.docs = [Doc(id=doc.id) for doc in batch.docs]
-        self.sent.append(Sent(batch, self._channel.submit(request, has_images)))
+            docs_of(request)[0].matches.extend(good)
+        has_images = any(doc.HasField("blob") or doc.HasField("tensor") for doc in good)
+        return Sent(docs, self._channel.submit(request, has_images))
