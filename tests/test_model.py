@@ -13,6 +13,7 @@ import pytest
 
 from twinlens.errors import Code, ServiceError
 from twinlens.model import load_model
+from twinlens.settings import Settings
 
 
 def refusal(*args, **kwargs):
@@ -185,3 +186,10 @@ def test_replicas_starting_together_build_once_and_a_later_one_loads_nothing_hea
     before = files()
     assert start().communicate()[0].splitlines() == [choice, "[]"]
     assert files() == before
+
+
+@pytest.mark.real_model
+def test_the_default_models_fingerprint_never_changes():
+    """Users' saved vectors carry it, and are refused beside any other."""
+    settings = Settings()
+    assert load_model(settings.model, settings.cache_dir).spec.fingerprint == "5c16698459808e8c"
