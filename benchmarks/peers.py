@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import statistics
+import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import clip_client
+import jina
 from docarray import Document
+from huggingface_hub import snapshot_download
 
 from benchmarks.baseline import Baseline
 from benchmarks.interfaces import as_string
@@ -42,6 +45,9 @@ def run(setup: Setup) -> list[dict[str, Any]]:
 
 
 def through_clip_client(address: str, batch_size: int = 8) -> Encode:
+    # Jina's own gateway listens before its executor has loaded.
+    if not any(jina.Client(host=address).is_flow_ready() or time.sleep(2) for _ in range(60)):
+        raise RuntimeError(f"the Flow at {address} did not become ready")
     client = clip_client.Client(address)
     return lambda photos: client.encode([Document(blob=photo) for photo in photos], batch_size=batch_size)
 
@@ -72,12 +78,33 @@ def clip_server(setup: Setup) -> Iterator[tuple[str, int, Encode]]:
 
 def infinity(setup: Setup) -> Iterator[tuple[str, int, Encode]]:
     program, port = Path(os.environ["INFINITY_ENV"], "bin/infinity_emb"), free_port()
-    command = [str(program), "v2", f"--model-id={setup.model}", "--host=127.0.0.1", f"--port={port}"]
+    command = [
+        str(program),
+        "v2",
+        f"--model-id={with_architectures(setup)}",
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
     command += ["--engine=torch", "--device=cpu", "--no-bettertransformer", "--no-model-warmup"]
     for dtype, batch_size in (("auto", 32), ("float32", 8)):
         flags = [f"--dtype={dtype}", f"--batch-size={batch_size}"]
         with listening(command + flags, port, setup.folder("infinity") / "log") as pid:
             yield f"Infinity 0.0.78, torch, {dtype}, batch {batch_size}", pid, partial(post_to_infinity, port)
+
+
+def with_architectures(setup: Setup) -> Path:
+    """Infinity fails on a config.json that names no architecture, as SigLIP2's does not."""
+    folder = setup.folder("infinity")
+    for file in Path(
+        snapshot_download(setup.model, allow_patterns=["*.json", "*.safetensors", "*.model"])
+    ).iterdir():
+        (folder / file.name).unlink(missing_ok=True)
+        if file.name == "config.json":
+            config = json.loads(file.read_text())
+            (folder / file.name).write_text(json.dumps({"architectures": ["SiglipModel"]} | config))
+        else:
+            (folder / file.name).symlink_to(file.resolve())
+    return folder
 
 
 def post_to_infinity(port: int, photos: list[bytes]) -> None:

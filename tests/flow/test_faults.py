@@ -166,7 +166,7 @@ def test_a_slow_replica_gets_less_of_the_work(serving, tmp_path, cue):
         cue(server, "encode/rep-1", 0.1)
         client.encode(map(png, range(400)))
         fast, slow = (server.metric("twinlens_items_total", replica=f"encode/rep-{n}") for n in range(2))
-    assert 0 < slow < fast / 3
+    assert 16 < slow < fast / 3
 
 
 @pytest.mark.parametrize("whom", ["parent", "every process"])

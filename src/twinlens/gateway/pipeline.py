@@ -22,6 +22,7 @@ from twinlens.wire.requests import docs_of
 # Smaller pieces spend more on their hops than they gain in overlap.
 _SMALLEST_PIECE = {"image": 4, "text": 32}
 _LONGEST_CACHED_TEXT = 500
+_WIDEST_SPREAD = 16
 _ATTEMPTS = 4
 _ATTEMPTS_IN_COMPANY = 2
 
@@ -40,8 +41,13 @@ class Pipeline:
         self._finished_texts: OrderedDict[str, bytes] = OrderedDict()
 
     def depth(self, tower: Tower) -> int:
-        """How many items in flight keep every device busy: a round running, one waiting, and two pieces on the way."""
-        return 2 * sum(batch * calls for batch, calls in self._capacities(tower)) + 2 * self._piece_size(
+        """How many items in flight keep every device busy.
+
+        That is a round running, a round waiting, and pieces on the way. A slow replica is worth a piece only
+        when a fast one's queue would take as long, so an uneven pool needs more of those.
+        """
+        pieces = 1 + round(min(self.encoders.spread(tower), _WIDEST_SPREAD))
+        return 2 * sum(batch * calls for batch, calls in self._capacities(tower)) + pieces * self._piece_size(
             tower
         )
 

@@ -44,6 +44,11 @@ class Pool:
         cause = next((replica.problem for replica in self._replicas.values()), "none was found")
         return f"no {self.name} replica is ready: {cause}"
 
+    def spread(self, kind: str) -> float:
+        """How many times slower the slowest replica is than the fastest."""
+        timings = [seconds for replica in self.ready if (seconds := replica.seconds_per_item(kind))]
+        return max(timings) / min(timings) if timings else 1.0
+
     async def wait_ready(self) -> list[Replica]:
         if not self.ready:
             try:
@@ -97,16 +102,16 @@ class Pool:
 
 
 def _soonest(replicas: list[Replica], kind: str, items: int) -> Replica:
-    """The replica expected to finish first. One with no recent timing is taken to be as fast as any."""
+    """The replica expected to finish first. One with no recent timing is tried with one call at a time."""
     timings = {replica: replica.seconds_per_item(kind) for replica in replicas}
     fastest = min(filter(None, timings.values()), default=1.0)
-    return min(
-        replicas,
-        key=lambda each: (
-            (each.items_in_flight + items) * (timings[each] or fastest),
-            timings[each] is not None,
-        ),
-    )
+
+    def order(replica: Replica) -> tuple[bool, float, bool]:
+        seconds, queued = timings[replica], replica.items_in_flight
+        on_trial = seconds is None and queued > 0
+        return on_trial, (queued + items) * (seconds or fastest), seconds is not None
+
+    return min(replicas, key=order)
 
 
 async def _addresses(target: str) -> list[str]:
