@@ -5,7 +5,6 @@ from typing import Any
 
 from jina import DocumentArray, Executor, requests
 
-from twinlens.cpus import usable_cpus
 from twinlens.model import load_model
 from twinlens.settings import Settings
 from twinlens.wire import ENCODE, RANK, Request
@@ -25,7 +24,7 @@ class Stage(Executor):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.settings = current_settings.get() or Settings.load()
-        self.threads = self.settings.threads or usable_cpus()
+        self.threads = self.settings.usable_threads
         self.model = load_model(self.settings.model, self.settings.cache_dir, resize=self.settings.resize)
 
     async def process(self, request: Request) -> None:

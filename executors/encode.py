@@ -7,7 +7,6 @@ import numpy as np
 
 from twinlens import metrics
 from twinlens.batcher import Batcher
-from twinlens.cpus import usable_cpus
 from twinlens.errors import Code, ServiceError
 from twinlens.executors.base import Stage
 from twinlens.logs import as_service_error
@@ -26,7 +25,7 @@ def choose_for(model: Model, settings: Settings) -> Choice:
         model,
         settings.backend[0],
         settings.precision,
-        threads=settings.threads or usable_cpus(),
+        threads=settings.usable_threads,
         towers=settings.towers,
         options=settings.backend_options,
     )

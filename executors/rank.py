@@ -6,7 +6,6 @@ from itertools import islice
 import numpy as np
 
 from twinlens import metrics
-from twinlens.errors import ServiceError
 from twinlens.executors.base import Stage
 from twinlens.scoring import score
 from twinlens.wire import RANK, Doc, Request
@@ -17,6 +16,7 @@ from twinlens.wire.requests import (
     SCORE_NAMES,
     clear_notes,
     docs_of,
+    error_about,
     error_of,
     note,
     note_error,
@@ -92,7 +92,7 @@ def _copy_notes(item: Doc, doc: Doc, *, strict: bool) -> int:
     clear_notes(doc)
     if not item.HasField("embedding") and (error := error_of(item)):
         if strict:
-            raise ServiceError(error.code, f"document {doc.id[:100]!r}: {error}")
+            raise error_about(doc, error.code, error.message)
         note_error(doc, error)
     found = notes(item)
     if found.get("truncated"):

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from twinlens.cpus import usable_cpus
 from twinlens.errors import Code, ServiceError
 from twinlens.inputs.limits import MAX_PIXELS, MAX_TEXT_CHARS
 from twinlens.model.spec import TOWERS, Precision, Resize, Tower
@@ -129,6 +130,10 @@ class Settings(BaseModel):
     @property
     def key(self) -> str | None:
         return (self.api_key and self.api_key.get_secret_value().strip()) or None
+
+    @property
+    def usable_threads(self) -> int:
+        return self.threads or usable_cpus()
 
     @classmethod
     def load(cls, *, flow: Mapping[str, Any] = {}, flags: Mapping[str, Any] = {}) -> Self:

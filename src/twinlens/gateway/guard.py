@@ -8,7 +8,7 @@ from twinlens.errors import Code, ServiceError
 from twinlens.settings import Settings
 from twinlens.wire import Doc, Request
 from twinlens.wire.arrays import read_array
-from twinlens.wire.requests import ITEM_ERRORS, docs_of, parameter, parse_request
+from twinlens.wire.requests import ITEM_ERRORS, docs_of, error_about, parameter, parse_request
 
 # A field takes as little as 2 bytes on the wire and hundreds once parsed, so long messages are counted first.
 _ALWAYS_CHEAP_BYTES = 128 * 1024
@@ -20,7 +20,6 @@ _VARINT, _LENGTH_DELIMITED = 0, 2
 @dataclass(frozen=True)
 class Load:
     items: int
-    size: int
     has_images: bool
 
 
@@ -37,14 +36,16 @@ def check(request: Request, size: int, settings: Settings) -> Load:
         items += 1
         check_count(items, settings)
         if len(doc.matches) > settings.max_matches:
-            raise _about(doc, Code.TOO_LARGE, f"it has over {settings.max_matches:,} matches (max_matches)")
+            raise error_about(
+                doc, Code.TOO_LARGE, f"it has over {settings.max_matches:,} matches (max_matches)"
+            )
         _check_arrays(doc)
         has_images = (
             has_images or doc.WhichOneof("content") in ("blob", "tensor") or bool(doc.uri and not doc.text)
         )
     if not parameter(request, ITEM_ERRORS):
         _refuse_shared_ids(docs_of(request))
-    return Load(items, size, has_images)
+    return Load(items, has_images)
 
 
 def check_size(size: int, settings: Settings) -> None:
@@ -78,7 +79,7 @@ def _check_arrays(doc: Doc) -> None:
             try:
                 read_array(getattr(doc, name))
             except ServiceError as error:
-                raise _about(doc, error.code, error.message) from None
+                raise error_about(doc, error.code, error.message) from None
 
 
 def _refuse_shared_ids(docs: Any) -> None:
@@ -86,12 +87,8 @@ def _refuse_shared_ids(docs: Any) -> None:
     seen = set()
     for doc in docs:
         if doc.id and doc.id in seen:
-            raise _about(doc, Code.INVALID, "another document in the request has the same id")
+            raise error_about(doc, Code.INVALID, "another document in the request has the same id")
         seen.add(doc.id)
-
-
-def _about(doc: Doc, code: Code, cause: str) -> ServiceError:
-    return ServiceError(code, f"document {doc.id[:100]!r}: {cause}")
 
 
 def _refuse_too_many_fields(data: bytes, settings: Settings) -> None:

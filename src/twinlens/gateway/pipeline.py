@@ -24,7 +24,7 @@ _SMALLEST_PIECE = {"image": 4, "text": 32}
 _LONGEST_CACHED_TEXT = 500
 _WIDEST_SPREAD = 16
 _ATTEMPTS = 4
-_ATTEMPTS_IN_COMPANY = 2
+_PIECE_ATTEMPTS = 2
 
 
 class Pipeline:
@@ -93,20 +93,20 @@ class Pipeline:
 
     async def _encode_piece(self, request: Request, tower: Tower, items: list[Doc]) -> None:
         try:
-            await self._send(request, tower, items, _ATTEMPTS_IN_COMPANY)
+            await self._send(request, tower, items)
         except CallLost:
             # An item may be what kills the replicas. Sent one at a time, it takes no others with it.
             for item in items:
                 async with self._quarantine:
                     try:
-                        await self._send(request, tower, [item], _ATTEMPTS_IN_COMPANY)
+                        await self._send(request, tower, [item])
                     except CallLost as error:
                         fail(item, ServiceError(Code.INTERNAL, error.message))
 
-    async def _send(self, request: Request, tower: Tower, items: list[Doc], attempts: int) -> None:
+    async def _send(self, request: Request, tower: Tower, items: list[Doc]) -> None:
         piece = Request(header=request.header, parameters=request.parameters)
         docs_of(piece).extend(items)
-        finished = docs_of(await self._through(self._middle, piece, tower, attempts))
+        finished = docs_of(await self._through(self._middle, piece, tower, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
             raise ServiceError(
                 Code.INTERNAL, "an executor between split and rank added, dropped or moved items"

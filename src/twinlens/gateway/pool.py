@@ -9,6 +9,7 @@ from contextlib import suppress
 from twinlens import metrics
 from twinlens.errors import Code, ServiceError
 from twinlens.gateway.replica import Metadata, Replica
+from twinlens.ports import join_address
 from twinlens.wire import Request
 
 _LOOKUP_SECONDS = 1.0
@@ -123,4 +124,4 @@ async def _addresses(target: str) -> list[str]:
         found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
     except socket.gaierror:
         return []
-    return [f"[{ip}]:{port}" if ":" in str(ip) else f"{ip}:{port}" for *_, (ip, *_) in found]
+    return [join_address(str(ip), int(port)) for *_, (ip, *_) in found]

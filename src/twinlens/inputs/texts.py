@@ -1,8 +1,6 @@
 """Text to token ids."""
 
-import ctypes
 import html
-import platform
 import re
 import string
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
+from twinlens.allocator import release_free_memory
 from twinlens.errors import Code, ServiceError
 from twinlens.model.spec import TextSpec
 
@@ -103,8 +102,7 @@ def _load_tokenizer(path: Path) -> Tokenizer:
             Code.SETUP, f"cannot read the tokenizer {path} ({error}): fetch the model again"
         ) from None
     # Parsing SigLIP2's file leaves 250 MB of freed heap, which glibc keeps unless asked.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    release_free_memory()
     return tokenizer
 
 

@@ -16,8 +16,8 @@ from typing import Any, NoReturn, Protocol
 import uvloop
 
 from twinlens import metrics
+from twinlens.allocator import release_free_memory
 from twinlens.errors import Code, ServiceError
-from twinlens.jina_runtime.allocator import release_free_memory
 
 _HEARTBEAT_SECONDS = 1.0
 _TRIM_SECONDS = 5.0

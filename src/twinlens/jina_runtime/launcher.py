@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from twinlens.allocator import keep_buffers_on_the_heap
 from twinlens.errors import Code, ServiceError
 from twinlens.executors.encode import choose_for
-from twinlens.jina_runtime.allocator import keep_buffers_on_the_heap
 from twinlens.jina_runtime.child import Server, serve
 from twinlens.jina_runtime.supervisor import Child, Interrupted, Supervisor
 from twinlens.jina_runtime.topology import GATEWAY, Topology

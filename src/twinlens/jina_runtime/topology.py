@@ -11,7 +11,6 @@ import yaml
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 import twinlens
-from twinlens.cpus import usable_cpus
 from twinlens.errors import Code, ServiceError
 from twinlens.settings import Settings, refuse_unknown_keys
 
@@ -126,7 +125,7 @@ def _plan(stage: str, pods: list[Namespace], settings: Settings) -> list[Replica
         pods = pods[:1]
     backends = [settings.backend[index % len(settings.backend)] for index in range(len(pods))]
     sharers = sum(map(_runs_on_cpu, backends)) if stage == "encode" else len(pods)
-    each, spare = divmod(settings.threads or usable_cpus(), max(1, sharers))
+    each, spare = divmod(settings.usable_threads, max(1, sharers))
     plans = []
     for pod, backend in zip(pods, backends, strict=True):
         extra = spare > 0 and (stage != "encode" or _runs_on_cpu(backend))

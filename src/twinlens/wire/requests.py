@@ -88,6 +88,11 @@ def clear_notes(doc: Doc) -> None:
         del doc.tags[_OURS]
 
 
+def error_about(doc: Doc, code: Code, cause: str) -> ServiceError:
+    """The error of a whole request that this document has failed."""
+    return ServiceError(code, f"document {doc.id[:100]!r}: {cause}")
+
+
 def note_error(doc: Doc, error: ServiceError) -> None:
     note(doc, code=error.code.value, error=error.message)
 
