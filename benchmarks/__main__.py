@@ -9,7 +9,7 @@ from benchmarks.setup import Setup
 from twinlens import probes
 from twinlens.settings import Settings
 
-SUITES = ("headline", "agreement", "matrix", "peers", "soak", "mixed", "gpu")
+SUITES = ("headline", "agreement", "matrix", "peers", "soak", "mixed", "host", "gpu")
 
 
 def main() -> None:

@@ -5,13 +5,10 @@ import time
 from itertools import islice
 from typing import Any
 
-import yaml
-
 from benchmarks.setup import Setup, seconds_taken
 from twinlens import Client, workload
 from twinlens.batcher import Batcher
 from twinlens.executors import Encode
-from twinlens.jina_runtime.topology import FLOWS
 
 # Back ends serve as labels here: the delay stands in for a device that does not share the processor.
 SECONDS_PER_ITEM = {"openvino:CPU": 0.02, "onnxruntime:cpu": 0.2}
@@ -32,18 +29,13 @@ class PacedEncode(Encode):
 
 
 def run(setup: Setup) -> list[dict[str, Any]]:
-    flow = setup.work / "paced.yml"
-    config = yaml.safe_load((FLOWS / "cpu.yml").read_text())
-    config["executors"][2] |= {"uses": "PacedEncode", "py_modules": [__name__]}
-    flow.write_text(yaml.safe_dump(config))
-
     rates = {}
     fast, slow = SECONDS_PER_ITEM
     for name, backends in {"fast": [fast], "slow": [slow], "both": [fast, slow]}.items():
         count = round(3 * setup.seconds * sum(1 / SECONDS_PER_ITEM[backend] for backend in backends))
         photos = list(islice(workload.photos(setup.photos), count))
         with (
-            setup.server(str(flow), f"--backend={','.join(backends)}") as server,
+            setup.server(setup.flow_with(PacedEncode), f"--backend={','.join(backends)}") as server,
             Client(server.grpc) as client,
         ):
             rates[f"{name}, images/s"] = count / seconds_taken(client.encode, photos)

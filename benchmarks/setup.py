@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import yaml
 
+from twinlens.jina_runtime.topology import FLOWS
 from twinlens.local import LocalServer, local_server
 
 
@@ -26,6 +28,14 @@ class Setup:
     def server(self, *arguments: str) -> Iterator[LocalServer]:
         with local_server([f"--model={self.model}", *self.serve, *arguments]) as server:
             yield server
+
+    def flow_with(self, encode: type) -> str:
+        """The file of the default Flow with another encode executor."""
+        flow = self.work / f"{encode.__name__}.yml"
+        config = yaml.safe_load((FLOWS / "cpu.yml").read_text())
+        config["executors"][2] |= {"uses": encode.__name__, "py_modules": [encode.__module__]}
+        flow.write_text(yaml.safe_dump(config))
+        return str(flow)
 
     def folder(self, purpose: str) -> Path:
         folder = self.work / f"{Path(self.model).name}-{purpose}"
