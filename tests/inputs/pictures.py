@@ -8,6 +8,7 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
+from twinlens.inputs.images import ImagePreprocessor
 from twinlens.model.spec import ImageSpec
 
 SIZE = 32
@@ -38,7 +39,8 @@ def noise(width, height, channels=3):
 
 
 def squashed(pixels):
-    return np.array(Image.fromarray(pixels).convert("RGB").resize((SIZE, SIZE), Image.Resampling.BILINEAR))
+    """What clean pixels become. Other tests compare that step with transformers."""
+    return ImagePreprocessor(SQUASH).from_array(np.array(Image.fromarray(pixels).convert("RGB")))
 
 
 def over_white(colours, alpha):

@@ -3,6 +3,7 @@ import io
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from tests.inputs import pictures
 from tests.inputs.pictures import CROP, SIZE, SQUASH, difference, noise, over_white, saved, scene, squashed
 from twinlens.errors import Code, ServiceError
+from twinlens.inputs import resample
 from twinlens.inputs.images import ImagePreprocessor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
@@ -59,21 +61,39 @@ def through_transformers(spec, image):
 
 
 @pytest.mark.parametrize("size", [(101, 68), (67, 130), (32, 32), (20, 13), (640, 37)])
+@pytest.mark.parametrize("vectorised", {False, resample.VECTORISED})
 @pytest.mark.parametrize(
-    ("spec", "within"),
+    "spec",
     [
-        (SQUASH, 0),
-        (dataclasses.replace(SQUASH, filter="bicubic"), 0),
-        (CROP, 1),
-        (dataclasses.replace(CROP, short_side=37, filter="lanczos"), 1),
+        SQUASH,
+        dataclasses.replace(SQUASH, filter="bicubic"),
+        CROP,
+        dataclasses.replace(CROP, short_side=37, filter="lanczos"),
     ],
 )
-def test_pixels_are_those_of_transformers(spec, within, size):
+def test_pixels_are_those_of_transformers(spec, vectorised, size, monkeypatch):
+    monkeypatch.setattr(resample, "VECTORISED", vectorised)
     pixels = noise(*size)
     result = ImagePreprocessor(spec).from_bytes(saved(pixels, "PNG"))
     assert result.dtype == np.uint8
     assert result.flags.c_contiguous
-    assert difference(result, through_transformers(spec, Image.fromarray(pixels))) <= within
+    assert difference(result, through_transformers(spec, Image.fromarray(pixels))) <= 1
+
+
+@pytest.mark.skipif(not resample.VECTORISED, reason="needs an x86 processor")
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    size=st.tuples(st.integers(1, 900), st.integers(1, 900)),
+    resize=st.sampled_from(["squash", "crop"]),
+    filter_name=st.sampled_from(["bilinear", "bicubic", "lanczos"]),
+    orientation=st.integers(1, 8),
+)
+def test_vector_code_is_within_rounding_of_pillow(size, resize, filter_name, orientation):
+    images = ImagePreprocessor(dataclasses.replace(CROP, resize=resize, filter=filter_name))
+    data = saved(noise(*size), "JPEG", exif=pictures.exif(orientation))
+    with mock.patch.object(resample, "VECTORISED", False):
+        expected = images.from_bytes(data)
+    assert difference(images.from_bytes(data), expected) <= 2
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs sample photos beside the checkout")

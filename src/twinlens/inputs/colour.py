@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-_STRIP_PIXELS = 1 << 20
+_STRIP_PIXELS = 1 << 18
 # Display P3 and Adobe RGB move no grey by more levels than this; linear and ProPhoto profiles do.
 _NEAR_SRGB_TONES = 10
 _SPACE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
@@ -29,17 +29,15 @@ class Colours:
         profile = _read_profile(image.info.get("icc_profile"), mode)
         self._early = profile.transform if profile and not profile.can_wait else None
         self._late = profile.transform if profile and profile.can_wait else None
-        # Whether the picture can be resized as it is.
-        self.is_ready = image.mode in ("RGB", "L") and not image.has_transparency_data and not self._early
 
-    def rgb_strips(self, first: int, last: int) -> Iterator[tuple[int, Image.Image]]:
-        """Bands of the rows from `first` up to `last`, as RGB over white, each with its top row."""
+    def rgb_strips(self, first: int, last: int) -> Iterator[Image.Image]:
+        """Bands of the rows from `first` up to `last`, as RGB over white."""
         levels = _black_and_white(self._image) if self._image.mode[0] in "IF" else None
-        for top, strip in _strips(self._image, first, last):
-            yield top, self._to_rgb(_to_8_bits(strip, *levels) if levels else strip)
+        for strip in _strips(self._image, first, last):
+            yield self._to_rgb(_to_8_bits(strip, *levels) if levels else strip)
 
     def finish(self, resized: Image.Image) -> Image.Image:
-        return self._late.apply(resized) if self._late else resized.convert("RGB")
+        return self._late.apply(resized) if self._late else resized
 
     def _to_rgb(self, strip: Image.Image) -> Image.Image:
         alpha = None
@@ -59,11 +57,12 @@ def _is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
 
 
-def _strips(image: Image.Image, first: int, last: int) -> Iterator[tuple[int, Image.Image]]:
+def _strips(image: Image.Image, first: int, last: int) -> Iterator[Image.Image]:
     """Working on a band at a time avoids whole copies of a large picture."""
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(first, last, rows):
-        yield top, image.crop((0, top, image.width, min(top + rows, last)))
+        box = (0, top, image.width, min(top + rows, last))
+        yield image if box == (0, 0, *image.size) else image.crop(box)
 
 
 def _black_and_white(image: Image.Image) -> tuple[float, float]:
@@ -74,7 +73,7 @@ def _black_and_white(image: Image.Image) -> tuple[float, float]:
     else:
         # Floats and 32-bit integers state no range. Take a usual one if the samples fit it, else theirs.
         low = high = 0.0
-        for _, strip in _strips(image, 0, image.height):
+        for strip in _strips(image, 0, image.height):
             samples = np.asarray(strip)
             finite = samples[np.isfinite(samples)]
             low, high = min(low, float(finite.min(initial=0))), max(high, float(finite.max(initial=0)))

@@ -21,6 +21,7 @@ from twinlens.inputs.colour import Colours
 from twinlens.inputs.formats import Format, identify
 from twinlens.inputs.limits import MAX_PIXELS
 from twinlens.inputs.orientation import Box, read_orientation
+from twinlens.inputs.resample import resample
 from twinlens.model.spec import ImageSpec
 
 # Resizing needs memory for each row and column, however thin the picture is.
@@ -119,19 +120,20 @@ class ImagePreprocessor:
         return left, top, right, bottom
 
     def _resize(self, image: Image.Image, colours: Colours, box: Box) -> Image.Image:
-        size, resample = self._spec.size, Image.Resampling[self._spec.filter.upper()]
-        if colours.is_ready and self._spec.resize == "squash":
-            return image.resize((size, size), resample, box)
-        # Across, a strip at a time, and then down. Given a box, Pillow may take the other order,
-        # which differs by several levels from resizing the whole picture.
+        """Across, a strip at a time, and then down. The other order rounds and clips differently."""
+        size, filter_name = self._spec.size, self._spec.filter
         left, top, right, bottom = box
         reach = _FILTER_REACH * max(1, (bottom - top) / size)
         first, last = max(0, math.floor(top - reach)), min(image.height, math.ceil(bottom + reach))
-        narrow = Image.new("RGB", (size, last - first))
-        for row, strip in colours.rgb_strips(first, last):
-            across = strip.resize((size, strip.height), resample, (left, 0, right, strip.height))
-            narrow.paste(across, (0, row - first))
-        return narrow.resize((size, size), resample, (0, top - first, size, bottom - first))
+
+        def across(strip: Image.Image) -> bytes:
+            rgbx, rows = strip.tobytes("raw", "RGBX"), strip.height
+            return resample(rgbx, strip.size, (left, 0, right, rows), (size, rows), filter_name)
+
+        narrow = b"".join(map(across, colours.rgb_strips(first, last)))
+        box = (0, top - first, size, bottom - first)
+        square = resample(narrow, (size, last - first), box, (size, size), filter_name)
+        return Image.frombytes("RGB", (size, size), square, "raw", "RGBX")
 
 
 @contextlib.contextmanager
