@@ -14,6 +14,7 @@ from twinlens.wire.arrays import read_array
 from twinlens.wire.requests import (
     ITEM_ERRORS,
     SCORE_NAMES,
+    add_docs,
     clear_notes,
     docs_of,
     error_about,
@@ -31,7 +32,7 @@ class Rank(Stage):
         envelope, *distinct = docs_of(request)
         items = [distinct[index] for index in read_array(envelope.tensor).tolist()]
         request.ClearField("data")
-        docs_of(request).extend(envelope.chunks)
+        add_docs(docs_of(request), envelope.chunks)
 
         tokens = 0
         for doc, item in zip(slots(request), items, strict=True):

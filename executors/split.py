@@ -11,7 +11,7 @@ from twinlens.wire import Doc, Request
 from twinlens.wire.access_paths import slots
 from twinlens.wire.arrays import write_array
 from twinlens.wire.items import ENVELOPE, fail
-from twinlens.wire.requests import DROP_IMAGE_CONTENT, docs_of, parameter
+from twinlens.wire.requests import DROP_IMAGE_CONTENT, add_docs, docs_of, parameter
 
 
 class Split(Stage):
@@ -30,10 +30,11 @@ class Split(Stage):
             for doc in docs:
                 doc.ClearField("blob")
                 doc.ClearField("tensor")
-        envelope = Doc(id=ENVELOPE, modality=ENVELOPE, chunks=docs_of(request))
+        envelope = Doc(id=ENVELOPE, modality=ENVELOPE)
+        add_docs(envelope.chunks, docs_of(request))
         write_array(envelope.tensor, item_of_slot)
         request.data.docs.Clear()
-        docs_of(request).extend([envelope, *items])
+        add_docs(docs_of(request), [envelope, *items])
 
     def _item(self, index: int, source: str | None, doc: Doc) -> Doc:
         if source is None:

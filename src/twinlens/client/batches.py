@@ -8,7 +8,15 @@ from twinlens.client.channel import Channel
 from twinlens.client.items import Item, to_doc
 from twinlens.errors import Code, ServiceError
 from twinlens.wire import ENCODE, RANK, Doc, Request
-from twinlens.wire.requests import DROP_IMAGE_CONTENT, ITEM_ERRORS, docs_of, error_of, new_request, note_error
+from twinlens.wire.requests import (
+    DROP_IMAGE_CONTENT,
+    ITEM_ERRORS,
+    add_docs,
+    docs_of,
+    error_of,
+    new_request,
+    note_error,
+)
 
 # A request closes at this many bytes, so that it stays far below the server's limit.
 _BATCH_BYTES = 8 << 20
@@ -89,9 +97,9 @@ class Batches:
         request = new_request(self._endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
         good = [doc for doc in docs if not error_of(doc)]
         if self._query is None:
-            docs_of(request).extend(good)
+            add_docs(docs_of(request), good)
         else:
-            docs_of(request).append(self._query)
-            docs_of(request)[0].matches.extend(good)
+            add_docs(docs_of(request), [self._query])
+            add_docs(docs_of(request)[0].matches, good)
         has_images = any(doc.HasField("blob") or doc.HasField("tensor") for doc in good)
         return Sent(docs, self._channel.submit(request, has_images))

@@ -17,7 +17,7 @@ from twinlens.gateway.pool import CallLost, Pool
 from twinlens.model.spec import TOWERS, Tower
 from twinlens.wire import Doc, Request
 from twinlens.wire.items import fail, pending
-from twinlens.wire.requests import docs_of
+from twinlens.wire.requests import add_docs, docs_of
 
 # Smaller pieces spend more on their hops than they gain in overlap.
 _SMALLEST_PIECE = {"image": 4, "text": 32}
@@ -47,9 +47,8 @@ class Pipeline:
         when a fast one's queue would take as long, so an uneven pool needs more of those.
         """
         pieces = 1 + round(min(self.encoders.spread(tower), _WIDEST_SPREAD))
-        return 2 * sum(batch * calls for batch, calls in self._capacities(tower)) + pieces * self._piece_size(
-            tower
-        )
+        one_round = sum(batch * calls for batch, calls in self._capacities(tower))
+        return 2 * one_round + pieces * self._piece_size(tower)
 
     async def run(self, request: Request, encode_route: Any) -> Request:
         request = await self._through(self._head, request, "request", _ATTEMPTS)
@@ -66,9 +65,11 @@ class Pipeline:
         return max([_SMALLEST_PIECE[tower], *(batch for batch, _ in self._capacities(tower))])
 
     async def _through(self, pools: Sequence[Pool], request: Request, kind: str, attempts: int) -> Request:
+        """Between stages the request stays bytes: nothing here reads it, and its pixels are costly to copy."""
+        data, items = request.SerializeToString(), max(1, len(docs_of(request)))
         for pool in pools:
-            request = await pool.call(request, kind, max(1, len(docs_of(request))), attempts)
-        return request
+            data = await pool.call(data, kind, items, attempts)
+        return Request.FromString(data)
 
     async def _encode(self, request: Request) -> None:
         items = [item for item in pending(request) if not self._recall(item)]
@@ -105,7 +106,7 @@ class Pipeline:
 
     async def _send(self, request: Request, tower: Tower, items: list[Doc]) -> None:
         piece = Request(header=request.header, parameters=request.parameters)
-        docs_of(piece).extend(items)
+        add_docs(docs_of(piece), items)
         finished = docs_of(await self._through(self._middle, piece, tower, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
             raise ServiceError(

@@ -10,7 +10,6 @@ from twinlens import metrics
 from twinlens.errors import Code, ServiceError
 from twinlens.gateway.replica import Metadata, Replica
 from twinlens.ports import join_address
-from twinlens.wire import Request
 
 _LOOKUP_SECONDS = 1.0
 
@@ -60,12 +59,11 @@ class Pool:
                 raise ServiceError(Code.UNAVAILABLE, self.problem) from None
         return self.ready
 
-    async def call(self, request: Request, kind: str, items: int, attempts: int) -> Request:
-        data = request.SerializeToString()
+    async def call(self, request: bytes, kind: str, items: int, attempts: int) -> bytes:
         while True:
             replica = _soonest(await self.wait_ready(), kind, items)
             try:
-                return await replica.call(data, kind, items)
+                return await replica.call(request, kind, items)
             except ServiceError as error:
                 if error.code is not Code.UNAVAILABLE:
                     raise

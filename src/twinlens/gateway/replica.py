@@ -11,7 +11,7 @@ import grpc
 
 from twinlens.errors import Code, ServiceError
 from twinlens.logs import log
-from twinlens.wire import METRICS_METHOD, UNARY_METHOD, WATCH_METHOD, Request
+from twinlens.wire import METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 Metadata = tuple[tuple[str, str], ...]
@@ -36,14 +36,14 @@ class Replica:
         self._calls: set[Any] = set()
         self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
         self._channel = grpc.aio.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
-        self._process = self._channel.unary_unary(UNARY_METHOD, response_deserializer=Request.FromString)
+        self._process = self._channel.unary_unary(UNARY_METHOD)
         self._watcher = asyncio.create_task(self._watch())
 
     def seconds_per_item(self, kind: str) -> float | None:
         seconds, measured = self._timings[kind]
         return seconds if time.monotonic() - measured < _TIMING_LIFETIME_SECONDS else None
 
-    async def call(self, request: bytes, kind: str, items: int) -> Request:
+    async def call(self, request: bytes, kind: str, items: int) -> bytes:
         self.items_in_flight += items
         queued, started = self.items_in_flight, time.monotonic()
         call = self._process(request, metadata=self._metadata)

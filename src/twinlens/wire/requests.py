@@ -1,5 +1,6 @@
 """What twinlens reads from a request and adds to a reply, beyond the documents' own fields."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -50,6 +51,12 @@ def new_request(endpoint: str, **parameters: Any) -> Request:
 
 def docs_of(request: Request) -> Any:
     return request.data.docs.docs
+
+
+def add_docs(field: Any, docs: Iterable[Doc]) -> None:
+    """`extend` serialises each document and parses it again, which copies an image three times."""
+    for doc in docs:
+        field.add().CopyFrom(doc)
 
 
 def parameter(request: Request, name: str) -> Any:

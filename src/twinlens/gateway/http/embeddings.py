@@ -11,7 +11,7 @@ from twinlens.gateway.service import Service
 from twinlens.model.spec import Tower
 from twinlens.wire import ENCODE
 from twinlens.wire.arrays import read_array
-from twinlens.wire.requests import docs_of, read_results, was_cut
+from twinlens.wire.requests import add_docs, docs_of, read_results, was_cut
 
 
 class EmbeddingsRequest(ModelRequest):
@@ -77,7 +77,7 @@ async def embed(service: Service, body: Body) -> EmbeddingsReply:
     request = start_request(service, ENCODE, asked)
     if asked.dimensions not in (None, info.dimensions):
         raise ServiceError(Code.INVALID, f"dimensions: this model's vectors have {info.dimensions}")
-    docs_of(request).extend(to_docs(service, asked.input, "input", asked.modality))
+    add_docs(docs_of(request), to_docs(service, asked.input, "input", asked.modality))
     reply = await service.call(request, body.size)
 
     data = []

@@ -20,7 +20,7 @@ from twinlens.gateway.http.items import (
 from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.service import Service
 from twinlens.wire import RANK, Doc
-from twinlens.wire.requests import SCORE_NAMES, docs_of, error_of, was_cut
+from twinlens.wire.requests import SCORE_NAMES, add_docs, docs_of, error_of, was_cut
 
 
 class RankRequest(ModelRequest):
@@ -146,7 +146,7 @@ async def _ranked(
     request = start_request(service, RANK, asked)
     docs_of(request).append(to_doc(asked.query, "query"))
     matches = docs_of(request)[0].matches
-    matches.extend(to_docs(service, candidates, field))
+    add_docs(matches, to_docs(service, candidates, field))
     index_of = {match.id: index for index, match in enumerate(matches)}
     [query] = docs_of(await service.call(request, body.size))
     raise_if_failed(query)
