@@ -71,7 +71,7 @@ def run(setup: Setup) -> list[dict[str, Any]]:
         return count / seconds_taken(encode, list(islice(cycle(pool), count)))
 
     exact = Reference(setup.model).vectors("image", [io.BytesIO(photo) for photo in pool[:64]])
-    with setup.server() as server, Client(server.grpc, batch_size=64, in_flight=16) as client:
+    with setup.server() as server, Client(server.grpc) as client:
         ours, cosines = rate(client.encode), (client.encode(pool[:64]) * exact).sum(axis=1)
         backend = server.devices[0].split()[0]
 

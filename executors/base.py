@@ -5,7 +5,6 @@ from typing import Any
 
 from jina import DocumentArray, Executor, requests
 
-from twinlens.model import load_model
 from twinlens.settings import Settings
 from twinlens.wire import ENCODE, RANK, Request
 from twinlens.wire.requests import new_request
@@ -25,7 +24,7 @@ class Stage(Executor):
         super().__init__(**kwargs)
         self.settings = current_settings.get() or Settings.load()
         self.threads = self.settings.usable_threads
-        self.model = load_model(self.settings.model, self.settings.cache_dir, resize=self.settings.resize)
+        self.model = self.settings.load_model()
 
     async def process(self, request: Request) -> None:
         raise NotImplementedError

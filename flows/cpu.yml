@@ -7,7 +7,6 @@ executors:
     uses: twinlens.executors.Split
   - name: preprocess
     uses: twinlens.executors.Preprocess
-    replicas: 1
   - name: encode
     uses: twinlens.executors.Encode
     replicas: 1

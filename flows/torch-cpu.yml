@@ -4,6 +4,6 @@ with:
   backend: torch:cpu
 executors:
   - {name: split, uses: twinlens.executors.Split}
-  - {name: preprocess, uses: twinlens.executors.Preprocess, replicas: 1}
+  - {name: preprocess, uses: twinlens.executors.Preprocess}
   - {name: encode, uses: twinlens.executors.Encode}
   - {name: rank, uses: twinlens.executors.Rank}

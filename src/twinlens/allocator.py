@@ -6,13 +6,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
 
 
-def keep_buffers_on_the_heap() -> None:
+def keep_buffers_on_the_heap(cores: int) -> None:
     """By default each image-sized buffer is a fresh mapping, and its page faults triple the cost of a hop."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        # Every arena keeps its own high-water mark, and gRPC alone has a dozen threads.
-        _libc.mallopt(_M_ARENA_MAX, 2)
+        # Every arena keeps its own high-water mark, and gRPC alone has a dozen threads. But each has one lock.
+        _libc.mallopt(_M_ARENA_MAX, max(2, cores // 2))
 
 
 def release_free_memory() -> None:

@@ -23,6 +23,7 @@ from pydantic import (
 from twinlens.cpus import usable_cpus
 from twinlens.errors import Code, ServiceError
 from twinlens.inputs.limits import MAX_PIXELS, MAX_TEXT_CHARS
+from twinlens.model import Model, load_model
 from twinlens.model.spec import TOWERS, Precision, Resize, Tower
 
 MEBIBYTE = 1 << 20
@@ -68,6 +69,8 @@ class Settings(BaseModel):
     """crop or squash, in place of the model's own way. Changes the fingerprint."""
     threads: PositiveInt | None = None
     """Processors to use. By default, all that affinity and cgroup limits allow."""
+    gateways: PositiveInt | None = None
+    """Gateway processes, which share the ports. By default, as many as the devices can keep busy."""
     cache_dir: UserPath = Field(default_factory=_default_cache)
     """Where built models are kept. By default, ~/.cache/twinlens."""
     text_cache: Annotated[int, Field(ge=0)] = 4096
@@ -134,6 +137,9 @@ class Settings(BaseModel):
     @property
     def usable_threads(self) -> int:
         return self.threads or usable_cpus()
+
+    def load_model(self) -> Model:
+        return load_model(self.model, self.cache_dir, resize=self.resize)
 
     @classmethod
     def load(cls, *, flow: Mapping[str, Any] = {}, flags: Mapping[str, Any] = {}) -> Self:

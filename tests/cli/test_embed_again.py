@@ -1,6 +1,7 @@
 """`twinlens embed` on an output that exists, or that a run left unfinished."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -119,7 +120,8 @@ def test_ctrl_c_loses_nothing_and_a_second_run_is_kept_out(command, client, serv
         process.send_signal(signal.SIGCONT)
         assert process.communicate()[1] == "interrupted: run the same command to go on from here\n"
         assert process.returncode == 130
-    assert "30 new, 50 done before" in command(*EMBED).err
+    # It may store a few more before it notices the signal.
+    assert int(re.search(r"(\d+) done before", command(*EMBED).err)[1]) >= 50
     check_output(client, names)
 
 

@@ -108,6 +108,28 @@ def test_the_client_rides_out_a_killed_gateway(serving):
         np.testing.assert_allclose(client.encode(png(1)), before)
 
 
+def test_several_gateways_share_one_clients_work_and_one_may_die(serving):
+    items = [png(number) for number in range(96)]
+    with serving("--gateways=3") as server, Client(server.grpc, batch_size=1, in_flight=12) as client:
+        expected = np.stack([client.encode(item) for item in items])
+
+        def calls_by_gateway():
+            name = "twinlens_stage_seconds_count"
+            return [server.metric(name, replica=f"gateway/rep-{index}") for index in range(3)]
+
+        # One call at a time keeps to one connection, and whichever gateway is scraped speaks for all.
+        for _ in range(4):
+            assert sorted(calls_by_gateway()) == [0, 0, len(items)]
+        np.testing.assert_allclose(client.encode(items), expected, atol=1e-5)
+        # All nine connections reach one gateway once in 6,561 runs.
+        assert sorted(calls_by_gateway())[1] > 0
+
+        stream = client.stream(items)
+        first = next(stream)
+        os.kill(server.pids[f"gateway/rep-{np.argmax(calls_by_gateway())}"], signal.SIGKILL)
+        np.testing.assert_allclose([each.vector for each in (first, *stream)], expected, atol=1e-5)
+
+
 def test_a_stage_that_cannot_restart_backs_off_and_the_wait_is_bounded(serving, tmp_path):
     flow = write_flow(tmp_path, encode=CUED)
     with (

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack
 
 import clip_client
@@ -22,6 +23,8 @@ from tests.fixtures.servers import (
     write_flow,
 )
 from twinlens import Client, ItemErrors, ServiceError
+from twinlens.backends import parse_backend
+from twinlens.jina_runtime.sizing import process_counts
 from twinlens.jina_runtime.topology import FLOWS, load_topology
 from twinlens.ports import reserve
 
@@ -188,6 +191,33 @@ def test_threads_are_divided_among_the_replicas_that_use_the_processor(tmp_path)
     assert [plan.settings.threads for plan in stages["preprocess"]] == [3, 2, 2, 2]
     assert [plan.settings.backend for plan in stages["encode"]] == [(name,) for name in backends.split(",")]
     assert [plan.settings.threads for plan in stages["encode"]][::2] == [5, 4]
+
+
+@pytest.mark.parametrize(
+    ("cores", "backends", "gateways", "stages"),
+    [
+        (2, ["onnxruntime:cpu"], 1, [1, 1, 1, 1]),
+        (16, ["openvino:CPU"], 1, [1, 1, 1, 1]),
+        (64, ["openvino:CPU"], 2, [1, 6, 1, 1]),
+        (8, ["rknn"], 1, [1, 1, 1, 1]),
+        (16, ["torch:cuda:0"], 3, [2, 8, 1, 1]),
+        (64, ["onnxruntime:tensorrt:0"], 3, [2, 8, 1, 1]),
+        (64, ["torch:cuda:0", "torch:cuda:1"], 6, [4, 16, 2, 1]),
+    ],
+)
+def test_the_default_flow_grows_with_what_its_devices_can_take(cores, backends, gateways, stages):
+    topology = load_topology(None, {"threads": cores, "backend": backends})
+    sized = topology.sized(process_counts(cores, [*map(parse_backend, backends)]))
+    assert (sized.settings.gateways, [*map(len, sized.stages.values())]) == (gateways, stages)
+
+
+def test_a_large_machine_gets_more_processes_except_where_the_user_gave_a_number(serving, tmp_path):
+    flow = write_flow(tmp_path, split={"replicas": 2}, preprocess={"replicas": 1})
+    with serving(flow, "--threads=50") as server, Client(server.grpc) as client:
+        assert Counter(name.partition("/")[0] for name in server.pids) == {
+            "gateway": 2, "split": 2, "preprocess": 1, "encode": 1, "rank": 1
+        }  # fmt: skip
+        assert client.encode(png(1)).shape == (64,)
 
 
 @pytest.mark.parametrize("path", sorted(FLOWS.glob("*.yml")), ids=lambda path: path.stem)

@@ -15,7 +15,7 @@ from twinlens.wire.requests import ModelInfo
 
 
 class Client(BaseClient):
-    """Keeps one channel. Threads may share it."""
+    """Keeps its connection. Threads may share it."""
 
     def encode(self, items: Item | Iterable[Item], *, show_progress: bool = False) -> Vector:
         """Unit vectors as an [n, dimensions] array, or one vector for one item.

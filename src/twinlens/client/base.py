@@ -41,16 +41,16 @@ class BaseClient:
         timeout: float | None = None,
         retry_for: float = 120,
         batch_size: int = 32,
-        in_flight: int = 4,
+        in_flight: int | None = None,
     ) -> None:
         """
         `server` is grpc://host:port, or grpcs:// for TLS, with `ca_file` for a private authority.
         It defaults to TWINLENS_SERVER or else this machine, and `api_key` to TWINLENS_API_KEY.
         `timeout` limits each request, in seconds, and `retry_for` how long a full or restarting server is
         tried again. A request holds up to `batch_size` images, or several times as many texts, and
-        `in_flight` requests are sent ahead.
+        `in_flight` requests are sent ahead: by default, as many as keep the server busy.
         """
-        if batch_size < 1 or in_flight < 1:
+        if batch_size < 1 or (in_flight is not None and in_flight < 1):
             raise ValueError("batch_size and in_flight must be at least 1")
         server = server or os.environ.get("TWINLENS_SERVER") or DEFAULT_SERVER
         key = (api_key or os.environ.get("TWINLENS_API_KEY", "")).strip()
@@ -67,7 +67,7 @@ class BaseClient:
 
     @contextmanager
     def _exchange(self, items: object, query: Doc | None, show_progress: bool) -> Iterator["Exchange"]:
-        batches = Batches(self._channel, self._batch_size, query)
+        batches = Batches(self._channel, self._batch_size, self._in_flight, query)
         try:
             with _progress(len(items) if isinstance(items, Sized) else None, show_progress) as advance:
                 yield Exchange(self, batches, advance)
@@ -119,7 +119,7 @@ class Exchange:
     def due(self) -> Future[Request] | None:
         """The future of the reply that must be received before going on, if one must."""
         sent = self._batches.sent
-        if sent and (self._finished or len(sent) >= self._client._in_flight or sent[0].reply.done()):
+        if sent and (self._finished or self._batches.are_enough or sent[0].reply.done()):
             return sent[0].reply
         return None
 

@@ -16,10 +16,12 @@ from twinlens.wire.requests import (
     error_of,
     new_request,
     note_error,
+    read_capacity,
 )
 
 # A request closes at this many bytes, so that it stays far below the server's limit.
 _BATCH_BYTES = 8 << 20
+_LEAST_IN_FLIGHT = 4
 # A text costs little to send, and labels in one request share one encoding of their query.
 _TEXTS_PER_IMAGE = {ENCODE: 4, RANK: 32}
 
@@ -28,20 +30,33 @@ class Sent(NamedTuple):
     # Each one's id is its item's index. Those that the client itself refused are here too, and were not sent.
     docs: list[Doc]
     reply: Future[Request]
+    size: int
 
 
 class Batches:
     """With a query, the items are its matches on /rank. Without one, they go to /encode."""
 
-    def __init__(self, channel: Channel, batch_size: int, query: Doc | None) -> None:
+    def __init__(self, channel: Channel, batch_size: int, in_flight: int | None, query: Doc | None) -> None:
         self.sent: deque[Sent] = deque()
         self._channel = channel
         self._batch_size = batch_size
+        self._in_flight = in_flight
         self._query = query
         self._endpoint = ENCODE if query is None else RANK
         self._count = 0
         self._open: list[Doc] = []
         self._open_bytes, self._open_weight = 0, 0.0
+
+    @property
+    def are_enough(self) -> bool:
+        """Whether as many requests are in flight as were asked for, or else as keep the server busy."""
+        if len(self.sent) < (self._in_flight or _LEAST_IN_FLIGHT):
+            return False
+        return (
+            self._in_flight is not None
+            or sum(len(each.docs) for each in self.sent) >= 2 * self._channel.capacity.depth
+            or sum(each.size for each in self.sent) >= _LEAST_IN_FLIGHT * _BATCH_BYTES
+        )
 
     def add(self, item: Item) -> None:
         try:
@@ -70,7 +85,7 @@ class Batches:
 
     def receive(self) -> tuple[Request | None, list[Doc]]:
         """The oldest request's reply, which must have arrived, and a document for each of its items, in order."""
-        docs, answer = self.sent.popleft()
+        docs, answer, _ = self.sent.popleft()
         try:
             reply = answer.result()
         except ServiceError as error:
@@ -82,6 +97,7 @@ class Batches:
                 return None, []
             note_error(docs[0], error)
             return None, docs
+        self._channel.capacity = read_capacity(reply)
         answered = docs_of(reply)
         if self._query is not None:
             if error_in_query := error_of(answered[0]):
@@ -102,4 +118,5 @@ class Batches:
             add_docs(docs_of(request), [self._query])
             add_docs(docs_of(request)[0].matches, good)
         has_images = any(doc.HasField("blob") or doc.HasField("tensor") for doc in good)
-        return Sent(docs, self._channel.submit(request, has_images))
+        data = request.SerializeToString()
+        return Sent(docs, self._channel.submit(data, has_images), len(data))

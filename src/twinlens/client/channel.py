@@ -1,10 +1,11 @@
-"""One kept gRPC channel, and calls on it that wait out a full or restarting server."""
+"""Kept gRPC connections to one server, and calls on them that wait out a full or restarting server."""
 
 import random
 import threading
 import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,12 +14,15 @@ import grpc
 
 from twinlens.errors import Code, ServiceError
 from twinlens.wire import IMAGE_BYTES_KEY, UNARY_METHOD, Request
+from twinlens.wire.requests import Capacity
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # A server that has never answered is more likely misnamed than restarting.
 _FIRST_CONTACT_SECONDS = 3.0
 _CONNECT_SECONDS = 1.0
+# The system gives each connection to a gateway at random, so it takes several to reach them all.
+_CONNECTIONS_PER_GATEWAY = 4
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 
 
@@ -35,38 +39,58 @@ class Channel:
         self.timeout = timeout
         self.retry_for = retry_for
         self.has_answered = False
+        self.capacity = Capacity()
         self._metadata = [("authorization", api_key)] if api_key else []
         local = url.hostname in ("localhost", "127.0.0.1", "::1")
         options = (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+        self._open = partial(grpc.insecure_channel, self.target, options)
         if url.scheme == "grpcs":
             credentials = grpc.ssl_channel_credentials(ca_file and ca_file.read_bytes())
-            self._channel = grpc.secure_channel(self.target, credentials, options)
-        else:
-            self._channel = grpc.insecure_channel(self.target, options)
-        self._method = self._channel.unary_unary(UNARY_METHOD, response_deserializer=Request.FromString)
+            self._open = partial(grpc.secure_channel, self.target, credentials, options)
+        self._connections = [_Connection(self._open())]
+        self._lock, self._closed = threading.Lock(), False
 
-    def submit(self, request: Request, has_images: bool) -> Future[Request]:
+    def submit(self, data: bytes, has_images: bool) -> Future[Request]:
         """Cancelling the future cancels the call, and the server drops the work."""
-        data = request.SerializeToString()
         announcement = [(IMAGE_BYTES_KEY, str(len(data)))] if has_images else []
-        return _Call(self, data, self._metadata + announcement).reply
+        return _Call(self, self._least_busy(), data, self._metadata + announcement).reply
 
-    def send(self, data: bytes, metadata: list[tuple[str, str]], timeout: float | None) -> Any:
-        return self._method.future(data, timeout=timeout, metadata=metadata)
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for connection in self._connections:
+            connection.close()
+
+    def _least_busy(self) -> "_Connection":
+        """A server with several gateways gets further connections, while those that exist are all in use."""
+        most = 1 + _CONNECTIONS_PER_GATEWAY * (self.capacity.gateways - 1)
+        with self._lock:
+            best = min(self._connections, key=lambda connection: len(connection.calls))
+            if best.calls and len(self._connections) < most and not self._closed:
+                self._connections.append(best := _Connection(self._open()))
+        return best
+
+
+class _Connection:
+    def __init__(self, channel: Any) -> None:
+        self.calls: set[Future[Request]] = set()
+        self.method = channel.unary_unary(UNARY_METHOD, response_deserializer=Request.FromString)
+        self.close = channel.close
+        self._health = channel.unary_unary(_HEALTH_METHOD)
 
     def reconnect(self) -> None:
         """gRPC advances a connection only while a call waits on it, and a call that fails at once never waits."""
         with suppress(grpc.RpcError, ValueError):
-            self._channel.unary_unary(_HEALTH_METHOD)(b"", timeout=_CONNECT_SECONDS, wait_for_ready=True)
-
-    def close(self) -> None:
-        self._channel.close()
+            self._health(b"", timeout=_CONNECT_SECONDS, wait_for_ready=True)
 
 
 class _Call:
-    def __init__(self, channel: Channel, data: bytes, metadata: list[tuple[str, str]]) -> None:
+    def __init__(
+        self, channel: Channel, connection: _Connection, data: bytes, metadata: list[tuple[str, str]]
+    ) -> None:
         self.reply: Future[Request] = Future()
-        self._channel = channel
+        self._channel, self._connection = channel, connection
+        connection.calls.add(self.reply)
         self._data, self._metadata = data, metadata
         self._started = time.monotonic()
         self._pause = _FIRST_PAUSE
@@ -77,9 +101,8 @@ class _Call:
     def _send(self) -> None:
         limit = self._channel.timeout
         try:
-            self._step = call = self._channel.send(
-                self._data, self._metadata, limit and max(0.001, limit - self._age)
-            )
+            timeout = limit and max(0.001, limit - self._age)
+            self._step = call = self._connection.method.future(self._data, timeout, self._metadata)
         except ValueError:
             self._settle(ServiceError(Code.UNAVAILABLE, "the client is closed"))
         else:
@@ -87,7 +110,7 @@ class _Call:
 
     def _retry(self, unreachable: bool) -> None:
         if unreachable:
-            self._channel.reconnect()
+            self._connection.reconnect()
         if not self.reply.done():
             self._send()
 
@@ -127,6 +150,7 @@ class _Call:
                 self.reply.set_result(outcome)
 
     def _release(self, _: Future[Request]) -> None:
+        self._connection.calls.discard(self.reply)
         if self._step is not None:
             self._step.cancel()
         # These sit in a reference cycle, which would keep every request's bytes until the collector runs.

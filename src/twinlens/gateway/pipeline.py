@@ -117,7 +117,7 @@ class Pipeline:
             item.CopyFrom(result)
 
     def _remember(self, text: str, result: Doc) -> None:
-        if 0 < len(text) <= _LONGEST_CACHED_TEXT and result.HasField("embedding"):
+        if self._text_cache and 0 < len(text) <= _LONGEST_CACHED_TEXT and result.HasField("embedding"):
             self._finished_texts[text] = result.SerializeToString()
             if len(self._finished_texts) > self._text_cache:
                 self._finished_texts.popitem(last=False)

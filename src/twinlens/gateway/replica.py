@@ -23,6 +23,18 @@ _RECONNECT_SECONDS = 0.05
 _TIMING_LIFETIME_SECONDS = 10.0
 
 
+def open_channel(address: str) -> Any:
+    return grpc.aio.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
+
+
+async def read_metrics(channel: Any, metadata: Metadata) -> bytes:
+    """Nothing, from a process that does not answer."""
+    try:
+        return await channel.unary_unary(METRICS_METHOD)(b"", metadata=metadata, timeout=2)
+    except grpc.aio.AioRpcError:
+        return b""
+
+
 class Replica:
     def __init__(self, stage: str, address: str, metadata: Metadata, on_change: Callable[[], None]) -> None:
         self.address = address
@@ -35,7 +47,7 @@ class Replica:
         self._on_change = on_change
         self._calls: set[Any] = set()
         self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
-        self._channel = grpc.aio.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
+        self._channel = open_channel(address)
         self._process = self._channel.unary_unary(UNARY_METHOD)
         self._watcher = asyncio.create_task(self._watch())
 
@@ -65,10 +77,7 @@ class Replica:
         return reply
 
     async def metrics(self) -> bytes:
-        try:
-            return await self._channel.unary_unary(METRICS_METHOD)(b"", metadata=self._metadata, timeout=2)
-        except grpc.aio.AioRpcError:
-            return b""
+        return await read_metrics(self._channel, self._metadata)
 
     def set_down(self, problem: str) -> None:
         """Send it no more work until its next report."""

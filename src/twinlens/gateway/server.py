@@ -9,7 +9,7 @@ import uvicorn
 from twinlens.gateway.grpc_front import grpc_server
 from twinlens.gateway.http import create_app
 from twinlens.gateway.service import Service
-from twinlens.model import load_model
+from twinlens.gateway.siblings import Siblings
 from twinlens.ports import join_address, listen_on
 from twinlens.settings import Settings
 
@@ -20,10 +20,12 @@ class _HttpServer(uvicorn.Server):
 
 
 class Gateway:
-    def __init__(self, settings: Settings, stages: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, name: str, settings: Settings, stages: Mapping[str, Sequence[str]], gateways: Mapping[str, str]
+    ) -> None:
         self._settings = settings
-        spec = load_model(settings.model, settings.cache_dir, resize=settings.resize).spec
-        self._service = Service(settings, spec, stages)
+        self._siblings = Siblings(name, gateways, settings.key)
+        self._service = Service(settings, settings.load_model().spec, stages, self._siblings)
         self._grpc = grpc_server(self._service)
         self._http = _HttpServer(
             uvicorn.Config(
@@ -44,6 +46,7 @@ class Gateway:
         settings = self._settings
         key, certificate = settings.tls_key, settings.tls_cert
         tls = (key.read_bytes(), certificate.read_bytes()) if key and certificate else None
+        await self._siblings.start()
         await self._grpc.start(join_address(settings.host, settings.port), tls)
         listener = listen_on(settings.host, settings.http_port)
         self._http_task = asyncio.create_task(self._http.serve([listener]))
@@ -64,4 +67,4 @@ class Gateway:
     async def stop(self) -> None:
         self._service.draining = self._http.should_exit = True
         await asyncio.gather(self._grpc.drain(self._settings.drain_timeout), self._http_task)
-        await self._service.close()
+        await asyncio.gather(self._service.close(), self._siblings.close())

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 
 from twinlens import metrics
@@ -13,11 +14,20 @@ from twinlens.gateway import guard
 from twinlens.gateway.budget import Budget
 from twinlens.gateway.pipeline import Pipeline
 from twinlens.gateway.pool import Pool
+from twinlens.gateway.siblings import Siblings
 from twinlens.model.names import canonical_name
 from twinlens.model.spec import TOWERS, ModelSpec, Tower
 from twinlens.settings import Settings
 from twinlens.wire import ENCODE, FINGERPRINT_KEY, RANK, Request
-from twinlens.wire.requests import ITEM_ERRORS, RESULTS, ModelInfo, docs_of, write_model_info
+from twinlens.wire.requests import (
+    ITEM_ERRORS,
+    RESULTS,
+    Capacity,
+    ModelInfo,
+    docs_of,
+    write_capacity,
+    write_model_info,
+)
 
 _MILLISECOND = 1_000_000
 _UPLOAD_SECONDS = 10
@@ -37,7 +47,9 @@ class Job:
 
 
 class Service:
-    def __init__(self, settings: Settings, spec: ModelSpec, stages: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, settings: Settings, spec: ModelSpec, stages: Mapping[str, Sequence[str]], siblings: Siblings
+    ) -> None:
         """`stages` gives each stage's addresses, in the Flow's order."""
         self.settings = settings
         self.info = ModelInfo(
@@ -49,11 +61,14 @@ class Service:
             [*settings.towers],
         )
         self.draining = False
+        self._siblings = siblings
         metadata = ((FINGERPRINT_KEY, spec.fingerprint), ("authorization", stage_key(settings.key) or ""))
         pools = [Pool(name, targets, metadata, settings.restart_wait) for name, targets in stages.items()]
         self.pipeline = Pipeline(pools, settings.text_cache)
         # Two lanes, so that a search phrase is never refused because someone is indexing photos.
         self._admission = {lane: Budget() for lane in TOWERS}
+        for lane, budget in self._admission.items():
+            metrics.ADMITTED.labels(lane).set_function(partial(getattr, budget, "used"))
 
     @property
     def problem(self) -> str | None:
@@ -107,13 +122,11 @@ class Service:
         return Job(request, "image" if load.has_images else "text", items, self._share(items, size))
 
     async def metrics_page(self) -> bytes:
-        for lane, budget in self._admission.items():
-            metrics.ADMITTED.labels(lane).set(budget.used)
         # Stages that run apart are scraped apart.
         pools = [] if self.settings.stage else self.pipeline.pools
         replicas = {each.status["name"]: each for pool in pools for each in pool.ready if each.status}
         snapshots = await asyncio.gather(*(replica.metrics() for replica in replicas.values()))
-        return metrics.page({"gateway": metrics.snapshot(), **dict(zip(replicas, snapshots, strict=True))})
+        return metrics.page(await self._siblings.snapshots() | dict(zip(replicas, snapshots, strict=True)))
 
     async def close(self) -> None:
         await asyncio.gather(*(pool.close() for pool in self.pipeline.pools))
@@ -127,12 +140,12 @@ class Service:
             raise ServiceError(Code.OVERLOADED, "the server is full: try again shortly")
 
     def _start(self, job: Job) -> asyncio.Task[Request]:
-        task = asyncio.create_task(self._run(job.request))
+        task = asyncio.create_task(self._run(job.request, job.lane))
         budget, share = self._admission[job.lane], job.share
         task.add_done_callback(lambda _: budget.give_back(share))
         return task
 
-    async def _run(self, request: Request) -> Request:
+    async def _run(self, request: Request, lane: Tower) -> Request:
         timings = Request()
         whole, encode = timings.routes.add(executor="gateway"), timings.routes.add(executor="encode")
         whole.start_time.GetCurrentTime()
@@ -149,6 +162,7 @@ class Service:
         reply.ClearField("routes")
         reply.MergeFrom(timings)
         write_model_info(reply, self.info)
+        write_capacity(reply, Capacity(self.pipeline.depth(lane), self._siblings.gateways))
         return reply
 
     def _endpoint(self, asked: str) -> str:

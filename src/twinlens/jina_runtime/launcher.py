@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from twinlens.allocator import keep_buffers_on_the_heap
+from twinlens.backends import BackendSpec
 from twinlens.errors import Code, ServiceError
 from twinlens.executors.encode import choose_for
 from twinlens.jina_runtime.child import Server, serve
+from twinlens.jina_runtime.sizing import process_counts
 from twinlens.jina_runtime.supervisor import Child, Interrupted, Supervisor
 from twinlens.jina_runtime.topology import GATEWAY, Topology
 from twinlens.jina_runtime.worker import Worker
 from twinlens.logs import log
-from twinlens.model import load_model
 from twinlens.ports import is_loopback, join_address, reserve
 from twinlens.settings import Settings
 
@@ -33,13 +34,12 @@ class Report:
     pids: dict[str, int]
 
 
-def prepare(topology: Topology) -> None:
+def prepare(topology: Topology) -> list[BackendSpec]:
     """Download and build the model, and choose each device's precision, one at a time so that timings hold."""
     settings = topology.settings
-    model = load_model(settings.model, settings.cache_dir, resize=settings.resize)
-    if settings.stage in (None, "encode"):
-        for plan in topology.stages["encode"]:
-            choose_for(model, plan.settings)
+    model = settings.load_model()
+    encoders = topology.stages["encode"] if settings.stage in (None, "encode") else []
+    return [choose_for(model, plan.settings).backend for plan in encoders]
 
 
 def run(topology: Topology, on_ready: Callable[[Report], None], lifeline: int | None = None) -> None:
@@ -59,15 +59,16 @@ def run(topology: Topology, on_ready: Callable[[Report], None], lifeline: int | 
             "port": hold(settings.host, settings.port),
             "http_port": hold(settings.host, settings.http_port),
         }
-        gateways, workers = _children(topology, ports, hold)
 
-        keep_buffers_on_the_heap()
-        # The collector's bookkeeping would otherwise copy the shared imports into every child.
-        gc.freeze()
+        keep_buffers_on_the_heap(settings.usable_threads)
         supervisor = held.enter_context(Supervisor(settings.stall_timeout, settings.drain_timeout, lifeline))
         # An interruption while starting, or a second one while draining, ends everything at once.
         with suppress(Interrupted):
-            supervisor.run_once(Child("prepare", lambda _: prepare(topology)))
+            backends = supervisor.run_once("prepare", partial(prepare, topology))
+            topology = topology.sized(process_counts(settings.usable_threads, backends))
+            gateways, workers = _children(topology, ports, hold)
+            # The collector's bookkeeping would otherwise copy the shared imports into every child.
+            gc.freeze()
             supervisor.start([*workers, *gateways])
             on_ready(_report(settings.model_copy(update=ports), [*gateways, *workers]))
             with suppress(Interrupted):
@@ -88,7 +89,7 @@ def _children(
             name: [settings.stage_address.format(stage=name.replace("_", "-").lower())]
             for name in topology.stages
         }
-        return [_child(GATEWAY, partial(_gateway, settings, apart))], []
+        return _gateways(settings, apart, hold), []
     if settings.stage:
         (plan,) = topology.stages[settings.stage]
         plan = replace(plan, settings=plan.settings.model_copy(update=ports))
@@ -101,18 +102,27 @@ def _children(
             port = hold(_LOOPBACK, 0)
             addresses[name].append(join_address(_LOOPBACK, port))
             workers.append(_child(plan.args.name, partial(Worker, plan, _LOOPBACK, port)))
-    return [_child(GATEWAY, partial(_gateway, settings, addresses))], workers
+    return _gateways(settings, addresses, hold), workers
+
+
+def _gateways(
+    settings: Settings, stages: dict[str, list[str]], hold: Callable[[str, int], int]
+) -> list[Child]:
+    count = settings.gateways or 1
+    names = [f"{GATEWAY}/rep-{index}" for index in range(count)] if count > 1 else []
+    private = {name: join_address(_LOOPBACK, hold(_LOOPBACK, 0)) for name in names}
+    return [_child(name, partial(_gateway, name, settings, stages, private)) for name in names or [GATEWAY]]
 
 
 def _child(name: str, make_server: Callable[[], Server]) -> Child:
     return Child(name, partial(serve, make_server))
 
 
-def _gateway(settings: Settings, stages: dict[str, list[str]]) -> Server:
+def _gateway(name: str, settings: Settings, stages: dict[str, list[str]], gateways: dict[str, str]) -> Server:
     # Imported after the fork, so that only the gateway carries the web framework.
     from twinlens.gateway.server import Gateway
 
-    return Gateway(settings, stages)
+    return Gateway(name, settings, stages, gateways)
 
 
 def _check_certificate(settings: Settings) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from twinlens.errors import Code, ServiceError
 from twinlens.jina_runtime.child import Message, run_child
@@ -22,6 +22,8 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 20.0
 _SETTLED_SECONDS = 30.0
 # Loading a large model is slow, and sends no heartbeats.
 _LONGEST_RESTART_SECONDS = 600.0
+
+_Result = TypeVar("_Result")
 
 
 class Interrupted(Exception):
@@ -64,14 +66,16 @@ class Supervisor:
                 child.process.kill()
                 child.process.join()
 
-    def run_once(self, child: Child) -> None:
+    def run_once(self, name: str, job: Callable[[], _Result]) -> _Result:
         """Run a job in a process of its own, whose memory and devices are released when it ends."""
+        child = Child(name, lambda pipe: pipe.send((Message.READY, {"result": job()})))
         self._spawn(child)
         while child.process:
             self._poll()
         self._children.remove(child)
-        if child.failure:
-            raise ServiceError(Code.SETUP, child.failure)
+        if child.failure or not child.report:
+            raise ServiceError(Code.SETUP, child.failure or f"{name} ended early")
+        return child.report["result"]
 
     def start(self, children: list[Child]) -> None:
         """Return when all are ready. A failure now is a mistake in the set-up, and is not retried."""
@@ -133,7 +137,8 @@ class Supervisor:
         before = time.monotonic()
         tick = 1.0 if len(exits) == len(self._children) else _FIRST_BACKOFF
         readable = wait([self._signals, *self._lifelines, *pipes, *exits], tick)
-        if self._signals in readable:
+        # Looked at afresh: a signal that came with the children's word of theirs is written only after the wait.
+        if wait([self._signals], 0):
             self._signals.recv(64)
             raise Interrupted
         if any(lifeline in readable for lifeline in self._lifelines):

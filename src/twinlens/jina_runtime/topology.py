@@ -48,6 +48,15 @@ class ReplicaPlan:
 class Topology:
     settings: Settings
     stages: dict[str, list[ReplicaPlan]]
+    # The executors as the YAML has them, and the folder that their files are in.
+    entries: list[dict[str, Any]]
+    folder: Path
+
+    def sized(self, counts: Mapping[str, int]) -> "Topology":
+        """With these numbers of processes, by name, wherever the user has given none."""
+        entries = [{"replicas": counts.get(entry["name"], 1)} | entry for entry in self.entries]
+        settings = self.settings.model_copy(update={"gateways": self.settings.gateways or counts[GATEWAY]})
+        return _lay_out(settings, entries, self.folder)
 
 
 def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
@@ -69,10 +78,14 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
 
     encode = next(entry for entry in entries if entry["name"] == "encode")
     encode["replicas"] = max(encode.get("replicas", 1), len(settings.backend))
-    stages = {name: _plan(name, pods, settings) for name, pods in _jina_pods(entries, path.parent).items()}
     if settings.stage is not None:
-        refuse_unknown_keys({settings.stage: None}, [GATEWAY, *stages], "stage")
-    return Topology(settings, stages)
+        refuse_unknown_keys({settings.stage: None}, [GATEWAY, *(entry["name"] for entry in entries)], "stage")
+    return _lay_out(settings, entries, path.parent)
+
+
+def _lay_out(settings: Settings, entries: list[Any], folder: Path) -> Topology:
+    stages = {name: _plan(name, pods, settings) for name, pods in _jina_pods(entries, folder).items()}
+    return Topology(settings, stages, entries, folder)
 
 
 def _find(flow: str) -> Path:
@@ -115,7 +128,8 @@ def _jina_pods(entries: list[Any], folder: Path) -> dict[str, list[Namespace]]:
     import twinlens.wire  # noqa: F401, I001  (imports Jina without its side effects)
     from jina import Flow
 
-    flow = Flow.load_config({"jtype": "Flow", "executors": entries}, extra_search_paths=[str(folder)])
+    config = {"jtype": "Flow", "executors": copy.deepcopy(entries)}
+    flow = Flow.load_config(config, extra_search_paths=[str(folder)])
     return {name: copy.deepcopy(deployment.pod_args["pods"][0]) for name, deployment in flow}
 
 

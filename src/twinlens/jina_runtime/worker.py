@@ -26,7 +26,7 @@ from twinlens.jina_runtime.topology import ReplicaPlan
 from twinlens.ports import join_address, listen_on
 from twinlens.wire import FINGERPRINT_KEY, METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
 from twinlens.wire.requests import parse_request
-from twinlens.wire.server import RpcServer, metadata, read_one
+from twinlens.wire.server import RpcServer, metadata, read_one, write_metrics
 
 _REPORT_SECONDS = 1.0
 # Beyond the request itself, which split's reply can hold twice: an item's vector, notes and scores.
@@ -60,7 +60,7 @@ class Worker:
         self._address = join_address(host, port)
         self._server = RpcServer(
             plan.stage,
-            {UNARY_METHOD: self._process, WATCH_METHOD: self._watch, METRICS_METHOD: self._metrics},
+            {UNARY_METHOD: self._process, WATCH_METHOD: self._watch, METRICS_METHOD: write_metrics},
             key=stage_key(settings.key),
             ready=self._is_ready,
             options={"grpc.max_receive_message_length": min(largest, 2**31 - 1)},
@@ -102,9 +102,6 @@ class Worker:
             await context.write(json.dumps(self._status).encode())
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), _REPORT_SECONDS)
-
-    async def _metrics(self, context: Any) -> None:
-        await context.write(metrics.snapshot())
 
     def _is_ready(self) -> bool:
         return not self._stopping.is_set() and self.fault() is None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
@@ -30,6 +30,15 @@ class ModelInfo:
     logit_bias: float | None
     # What the server encodes: "image", "text" or both.
     towers: list[str]
+
+
+class Capacity(NamedTuple):
+    """What a client needs to know to keep a server busy."""
+
+    # Items in flight, of the kind that the request had.
+    depth: int = 0
+    # Processes that share the port. A connection reaches only one.
+    gateways: int = 1
 
 
 def parse_request(data: bytes) -> Request:
@@ -80,6 +89,15 @@ def read_model_info(reply: Request) -> ModelInfo:
     results = read_results(reply)
     names = ("model", "fingerprint", "logit_scale", "logit_bias", "towers")
     return ModelInfo(dimensions=int(results["dimensions"]), **{name: results[name] for name in names})
+
+
+def write_capacity(reply: Request, capacity: Capacity) -> None:
+    write_results(reply, **capacity._asdict())
+
+
+def read_capacity(reply: Request) -> Capacity:
+    results = reply.parameters[RESULTS][_OURS]
+    return Capacity(**{name: int(results[name]) for name in Capacity._fields if name in results})
 
 
 def note(doc: Doc, **values: Any) -> None:

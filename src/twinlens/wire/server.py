@@ -94,3 +94,7 @@ async def read_one(context: Any) -> bytes:
     if data is grpc.aio.EOF:
         raise ServiceError(Code.INVALID, "the call has no request")
     return data
+
+
+async def write_metrics(context: Any) -> None:
+    await context.write(metrics.snapshot())
