@@ -26,7 +26,11 @@ def describe_machine(packages: Iterable[str]) -> list[str]:
 
 def needs_narrow_int8() -> bool:
     """Without VNNI, an x86 processor adds each two int8 products in 16 bits."""
-    return platform.machine() in ("x86_64", "AMD64") and not any("_vnni" in line for line in _cpu())
+    return is_x86_without("_vnni")
+
+
+def is_x86_without(flag: str) -> bool:
+    return platform.machine() in ("x86_64", "AMD64") and not any(flag in line for line in _cpu())
 
 
 def _cpu() -> list[str]:

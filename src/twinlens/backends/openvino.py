@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
-from twinlens.backends.machine import needs_narrow_int8
+from twinlens.backends.machine import is_x86_without, needs_narrow_int8
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
@@ -153,12 +153,29 @@ class _Network:
                 for name, shape in _shapes(graph).items()
             }
         )
+        if self._device == "CPU" and is_x86_without("avx512f"):
+            _spell_gelu_with_exp(graph)
         return self._core.compile_model(graph, self._device, config | self._config)
 
     def _export(self, folder: Path) -> None:
         blob = io.BytesIO()
         self._compile(_cpu_config(1, 1) if self._device == "CPU" else {}).export_model(blob)
         (folder / _BLOB).write_bytes(blob.getbuffer())
+
+
+def _spell_gelu_with_exp(graph: Any) -> None:
+    """The same function, as x / (1 + exp(-2u)) for x * (1 + tanh(u)) / 2. On AVX2 it takes a fifth of the time."""
+    from openvino import opset13 as ops
+
+    slope = -2 * np.sqrt(2 / np.pi)
+    for node in graph.get_ops():
+        if node.get_type_name() == "Gelu" and node.get_attributes().get("approximation_mode") == "TANH":
+            x = node.input_value(0)
+            number = x.get_element_type().to_dtype().type
+            factor = ops.add(ops.multiply(ops.multiply(x, x), number(slope * 0.044715)), number(slope))
+            node.output(0).replace(
+                ops.divide(x, ops.add(ops.exp(ops.multiply(x, factor)), number(1))).output(0)
+            )
 
 
 class _Streams:
