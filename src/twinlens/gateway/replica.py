@@ -5,11 +5,12 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
 
-from twinlens.errors import Code, ServiceError
+from twinlens.gateway.lines import Lines
 from twinlens.logs import log
 from twinlens.wire import METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
@@ -45,10 +46,9 @@ class Replica:
         self._stage = stage
         self._metadata = metadata
         self._on_change = on_change
-        self._calls: set[Any] = set()
         self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
         self._channel = open_channel(address)
-        self._process = self._channel.unary_unary(UNARY_METHOD)
+        self._lines = Lines(partial(self._channel.stream_stream(UNARY_METHOD), metadata=metadata))
         self._watcher = asyncio.create_task(self._watch())
 
     def seconds_per_item(self, kind: str) -> float | None:
@@ -58,18 +58,9 @@ class Replica:
     async def call(self, request: bytes, kind: str, items: int) -> bytes:
         self.items_in_flight += items
         queued, started = self.items_in_flight, time.monotonic()
-        call = self._process(request, metadata=self._metadata)
-        self._calls.add(call)
         try:
-            reply = await call
-        except grpc.aio.AioRpcError as failure:
-            raise from_rpc_error(failure) from None
-        except asyncio.CancelledError:
-            if call in self._calls:
-                raise
-            raise ServiceError(Code.UNAVAILABLE, self.problem) from None
+            reply = await self._lines.call(request)
         finally:
-            self._calls.discard(call)
             self.items_in_flight -= items
         now = time.monotonic()
         seconds = (now - started) / queued
@@ -84,16 +75,13 @@ class Replica:
         if self.status is not None:
             log.warning("%s at %s takes no work: %s", self._stage, self.address, problem)
         self.status, self.problem = None, problem
+        self._lines.keep(False)
         self._on_change()
 
     async def close(self) -> None:
         self._watcher.cancel()
-        self._abandon_calls()
+        self._lines.abandon()
         await self._channel.close()
-
-    def _abandon_calls(self) -> None:
-        while self._calls:
-            self._calls.pop().cancel()
 
     async def _watch(self) -> None:
         while True:
@@ -106,12 +94,13 @@ class Replica:
                         self.set_down(f"its address now belongs to {status['name']}")
                         continue
                     self.status = status
+                    self._lines.keep(True)
                     self._on_change()
                 # It finishes the calls that it has.
                 self.set_down("it is shutting down")
             except TimeoutError:
                 self.set_down("it has stopped answering")
-                self._abandon_calls()
+                self._lines.abandon()
             except grpc.aio.AioRpcError as failure:
                 self.set_down(from_rpc_error(failure).message)
             await asyncio.sleep(_RECONNECT_SECONDS)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import grpc
 from aiohttp import web
 from jina.serve.runtimes.worker.request_handling import WorkerRequestHandler
 from jina.types.request.data import DataRequest
@@ -26,7 +27,7 @@ from twinlens.jina_runtime.topology import ReplicaPlan
 from twinlens.ports import join_address, listen_on
 from twinlens.wire import FINGERPRINT_KEY, METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
 from twinlens.wire.requests import parse_request
-from twinlens.wire.server import RpcServer, metadata, read_one, write_metrics
+from twinlens.wire.server import RpcServer, metadata, write_metrics
 
 _REPORT_SECONDS = 1.0
 # Beyond the request itself, which split's reply can hold twice: an item's vector, notes and scores.
@@ -87,7 +88,15 @@ class Worker:
         await self._handler.close()
 
     async def _process(self, context: Any) -> None:
-        request = parse_request(await read_one(context))
+        """The gateway keeps the stream open for its next request."""
+        while await self._answer_next(context):
+            pass
+
+    async def _answer_next(self, context: Any) -> bool:
+        if (data := await context.read()) is grpc.aio.EOF:
+            return False
+        request = parse_request(data)
+        del data
         self._check_fingerprint(context)
         with metrics.STAGE_SECONDS.time():
             if self._stage:
@@ -95,6 +104,7 @@ class Worker:
             else:
                 request = (await self._handler.handle([DataRequest.from_proto(request)])).proto
         await context.write(request.SerializeToString())
+        return True
 
     async def _watch(self, context: Any) -> None:
         self._check_fingerprint(context)
