@@ -2,13 +2,14 @@ import asyncio
 import base64
 import itertools
 import pickle
+from contextlib import closing
 
 import numpy as np
 import pytest
 from docarray import Document, DocumentArray
 
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
-from tests.fixtures.servers import picture, png
+from tests.fixtures.servers import picture, png, write_flow
 from twinlens import AsyncClient, Client, ItemErrors, ServiceError, Text, TruncationWarning, Url
 from twinlens.ports import reserve
 
@@ -91,6 +92,24 @@ def test_stream_reads_only_a_little_ahead_of_an_endless_iterator(client):
     assert [each.index for each in itertools.islice(results, 1000)] == list(range(1000))
     results.close()
     assert next(counter) < 2000
+
+
+def test_a_deep_server_is_sent_more_at_once_unless_the_user_gave_a_number(serving, tmp_path):
+    def read_ahead(**options):
+        counter = itertools.count()
+        with Client(server.grpc, batch_size=1, **options) as client:
+            client.encode(png(0))
+            # Slow, so that the client has sent all that it means to before the first reply.
+            (tmp_path / "all").write_text("1")
+            with closing(client.stream(png(number) for number in counter)) as results:
+                next(results)
+        (tmp_path / "all").unlink()
+        return next(counter)
+
+    flow = write_flow(tmp_path, encode={"uses": "tests.flow.executors.CuedEncode"})
+    with serving(flow, "--threads=4", CUES=str(tmp_path)) as server:
+        assert read_ahead(in_flight=4) == 4
+        assert 8 < read_ahead() < 500
 
 
 def test_progress_bar(client, capsys):

@@ -56,6 +56,20 @@ def test_documents_come_back_as_sent(server):
     assert reply == docs_of(request)[0]
 
 
+@pytest.mark.parametrize("drop", [False, True])
+def test_files_come_back_to_their_own_documents(server, client, drop):
+    """The gateway swaps files for numbers on the way, so some of these files look like those."""
+    unselected = [Document(blob=blob) for blob in (b"0", png(2), b"1", b"99", png(1))]
+    docs = [Document(blob=png(n), chunks=unselected, matches=unselected[::-1]) for n in (1, 2, 1)]
+    request = request_of([*docs, Document(blob=b"0")], item_errors=True, drop_image_content=drop)
+    reply = DocumentArray.from_protobuf(send(server.grpc, request).data.docs)
+
+    assert [doc.content for doc in reply] == ([None] * 4 if drop else [png(1), png(2), png(1), b"0"])
+    assert reply["@c,m"].blobs == DocumentArray(docs)["@c,m"].blobs
+    np.testing.assert_allclose(reply[:3].embeddings, client.encode([png(1), png(2), png(1)]), atol=1e-5)
+    assert "not an image" in reply[3].tags["twinlens"]["error"]
+
+
 def test_drop_image_content(post):
     docs = post("/encode", [Document(blob=png(1)), Document(text="kept")], drop_image_content=True)
     assert [doc.content for doc in docs] == [None, "kept"]

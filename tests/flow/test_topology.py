@@ -27,6 +27,7 @@ from twinlens.backends import parse_backend
 from twinlens.jina_runtime.sizing import process_counts
 from twinlens.jina_runtime.topology import FLOWS, load_topology
 from twinlens.ports import reserve
+from twinlens.wire.requests import docs_of
 
 RENAME = """
 from jina import Executor, requests
@@ -35,7 +36,8 @@ class Rename(Executor):
     @requests
     def rename(self, docs, **kwargs):
         for doc in docs:
-            doc.text = doc.text.replace("kitty", "cat")
+            if doc.text:
+                doc.text = doc.text.replace("kitty", "cat")
 """
 
 
@@ -48,6 +50,11 @@ def test_users_executors_before_and_after_ours(serving, client, tmp_path):
         np.testing.assert_allclose(stock.encode(["a kitty"])[0], client.encode("a cat"), atol=1e-5)
         stock.index([Document(text=text) for text in ("a tree", "a cat", "a house")])
         assert stock.search(["a kitty"])[0].matches.texts == ["a cat"]
+
+        send(server.grpc, request_of([Document(blob=png(1))], "/index"))
+        assert docs_of(send(server.grpc, request_of([Document(blob=png(1))], "/search")))[0].matches[
+            0
+        ].blob == png(1)
 
         with pytest.raises(grpc.RpcError) as caught:
             send(server.grpc, request_of([Document(text="private words")], "/fail"))
@@ -200,9 +207,9 @@ def test_threads_are_divided_among_the_replicas_that_use_the_processor(tmp_path)
         (16, ["openvino:CPU"], 1, [1, 1, 1, 1]),
         (64, ["openvino:CPU"], 2, [1, 6, 1, 1]),
         (8, ["rknn"], 1, [1, 1, 1, 1]),
-        (16, ["torch:cuda:0"], 3, [2, 8, 1, 1]),
-        (64, ["onnxruntime:tensorrt:0"], 3, [2, 8, 1, 1]),
-        (64, ["torch:cuda:0", "torch:cuda:1"], 6, [4, 16, 2, 1]),
+        (16, ["torch:cuda:0"], 3, [1, 8, 1, 1]),
+        (64, ["onnxruntime:tensorrt:0"], 3, [1, 8, 1, 1]),
+        (64, ["torch:cuda:0", "torch:cuda:1"], 6, [1, 16, 2, 1]),
     ],
 )
 def test_the_default_flow_grows_with_what_its_devices_can_take(cores, backends, gateways, stages):

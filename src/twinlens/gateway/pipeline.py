@@ -6,13 +6,15 @@ the work, and only a few decoded images exist at a time.
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from twinlens import metrics
 from twinlens.errors import Code, ServiceError
 from twinlens.gateway.budget import Budget
+from twinlens.gateway.cloakroom import Cloakroom
 from twinlens.gateway.pool import CallLost, Pool
 from twinlens.model.spec import TOWERS, Tower
 from twinlens.wire import Doc, Request
@@ -26,13 +28,16 @@ _WIDEST_SPREAD = 16
 _ATTEMPTS = 4
 _PIECE_ATTEMPTS = 2
 
+_Send = Callable[[Tower, list[Doc]], Awaitable[None]]
+
 
 class Pipeline:
     def __init__(self, pools: Sequence[Pool], text_cache: int) -> None:
         self.pools = pools
         names = [pool.name for pool in pools]
-        after_split, rank = names.index("split") + 1, names.index("rank")
-        self._head, self._middle, self._tail = pools[:after_split], pools[after_split:rank], pools[rank:]
+        split, rank = names.index("split"), names.index("rank")
+        self._head, self._middle, self._tail = pools[:split], pools[split + 1 : rank], pools[rank + 1 :]
+        self._split, self._rank = pools[split], pools[rank]
         self.encoders = pools[names.index("encode")]
         self._lanes = {tower: Budget() for tower in TOWERS}
         self._quarantine = asyncio.Lock()
@@ -51,11 +56,15 @@ class Pipeline:
         return 2 * one_round + pieces * self._piece_size(tower)
 
     async def run(self, request: Request, encode_route: Any) -> Request:
-        request = await self._through(self._head, request, "request", _ATTEMPTS)
+        request, files = await self._through(self._head, request), Cloakroom()
+        files.take_files(docs_of(request))
+        request = await self._through([self._split], request)
         encode_route.start_time.GetCurrentTime()
-        await self._encode(request)
+        await self._encode(request, files)
         encode_route.end_time.GetCurrentTime()
-        return await self._through(self._tail, request, "request", _ATTEMPTS)
+        request = await self._through([self._rank], request)
+        files.return_files(docs_of(request))
+        return await self._through(self._tail, request)
 
     def _capacities(self, tower: Tower) -> list[tuple[int, int]]:
         reports = [replica.status for replica in self.encoders.ready if replica.status]
@@ -64,19 +73,24 @@ class Pipeline:
     def _piece_size(self, tower: Tower) -> int:
         return max([_SMALLEST_PIECE[tower], *(batch for batch, _ in self._capacities(tower))])
 
-    async def _through(self, pools: Sequence[Pool], request: Request, kind: str, attempts: int) -> Request:
+    async def _through(
+        self, pools: Sequence[Pool], request: Request, kind: str = "request", attempts: int = _ATTEMPTS
+    ) -> Request:
         """Between stages the request stays bytes: nothing here reads it, and its pixels are costly to copy."""
+        if not pools:
+            return request
         data, items = request.SerializeToString(), max(1, len(docs_of(request)))
         for pool in pools:
             data = await pool.call(data, kind, items, attempts)
         return Request.FromString(data)
 
-    async def _encode(self, request: Request) -> None:
+    async def _encode(self, request: Request, files: Cloakroom) -> None:
+        send = partial(self._send, request, files)
         items = [item for item in pending(request) if not self._recall(item)]
         by_tower = {tower: [item for item in items if item.modality == tower] for tower in TOWERS}
-        await _all_or_none(self._scatter(request, tower, own) for tower, own in by_tower.items() if own)
+        await _all_or_none(self._scatter(send, tower, own) for tower, own in by_tower.items() if own)
 
-    async def _scatter(self, request: Request, tower: Tower, items: list[Doc]) -> None:
+    async def _scatter(self, send: _Send, tower: Tower, items: list[Doc]) -> None:
         size, one_at_a_time = self._piece_size(tower), asyncio.Lock()
         lane = self._lanes[tower]
 
@@ -86,27 +100,28 @@ class Pipeline:
                 async with one_at_a_time:
                     await lane.take(share := len(piece) / self.depth(tower))
             try:
-                await self._encode_piece(request, tower, piece)
+                await self._encode_piece(send, tower, piece)
             finally:
                 lane.give_back(share)
 
         await _all_or_none(carry(items[start : start + size]) for start in range(0, len(items), size))
 
-    async def _encode_piece(self, request: Request, tower: Tower, items: list[Doc]) -> None:
+    async def _encode_piece(self, send: _Send, tower: Tower, items: list[Doc]) -> None:
         try:
-            await self._send(request, tower, items)
+            await send(tower, items)
         except CallLost:
             # An item may be what kills the replicas. Sent one at a time, it takes no others with it.
             for item in items:
                 async with self._quarantine:
                     try:
-                        await self._send(request, tower, [item])
+                        await send(tower, [item])
                     except CallLost as error:
                         fail(item, ServiceError(Code.INTERNAL, error.message))
 
-    async def _send(self, request: Request, tower: Tower, items: list[Doc]) -> None:
+    async def _send(self, request: Request, files: Cloakroom, tower: Tower, items: list[Doc]) -> None:
         piece = Request(header=request.header, parameters=request.parameters)
         add_docs(docs_of(piece), items)
+        files.return_files(docs_of(piece))
         finished = docs_of(await self._through(self._middle, piece, tower, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
             raise ServiceError(

@@ -8,6 +8,7 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -26,6 +27,8 @@ _PATIENCE_SECONDS = 30.0
 _SLOWEST_BYTES_PER_SECOND = 8 * 1024
 # A value takes as little as 2 bytes in JSON and 80 once parsed. By default this admits ten 224 px tensors.
 _VALUES_PER_ITEM = 128
+# A slice this long stays in the processor's cache.
+_CACHED_BYTES = 256 * 1024
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
 
@@ -103,8 +106,7 @@ class Intake:
 
 
 def _parse_json(data: bytearray, most_values: int) -> dict[str, Any]:
-    # Every value in a list or object follows one of these marks.
-    if len(data) > most_values and sum(map(data.count, b",[{")) > most_values:
+    if len(data) > most_values and _most_values_in(data) > most_values:
         raise ServiceError(Code.TOO_LARGE, f"the JSON has over {most_values:,} values (max_items)")
     try:
         fields = json.loads(data)
@@ -115,6 +117,13 @@ def _parse_json(data: bytearray, most_values: int) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ServiceError(Code.INVALID, "the body must be a JSON object")
     return fields
+
+
+def _most_values_in(data: bytearray) -> int:
+    """Every value in a list or object follows one of three marks. `count` would take longer than the parser."""
+    view = np.frombuffer(data, np.uint8)
+    slices = np.array_split(view, 1 + len(view) // _CACHED_BYTES)
+    return sum(int(np.count_nonzero(each == mark)) for each in slices for mark in b",[{")
 
 
 class _InMemoryParser(MultiPartParser):
