@@ -5,7 +5,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens import metrics
-from twinlens.cpus import give_way
+from twinlens.cpus import tower_threads
 from twinlens.model.spec import Tower
 
 Vector = NDArray[np.float32]
@@ -42,10 +41,7 @@ class Batcher:
         self._concurrency = concurrency
         self._waiting: dict[Tower, deque[_Item]] = {tower: deque() for tower in batch_sizes}
         self._running: dict[Tower, dict[asyncio.Future[Vector], float]] = {tower: {} for tower in batch_sizes}
-        self._threads = {
-            tower: ThreadPoolExecutor(concurrency, tower, give_way if tower == "image" else None)
-            for tower in batch_sizes
-        }
+        self._threads = {tower: tower_threads(tower, concurrency) for tower in batch_sizes}
 
     def submit(self, tower: Tower, array: NDArray[Any]) -> asyncio.Future[Vector]:
         """Cancelling the result drops the item, unless it is already on the device."""
@@ -70,8 +66,10 @@ class Batcher:
         waiting = self._waiting[tower]
         while waiting and (free := self._concurrency - len(self._running[tower])):
             largest = self._batch_sizes[tower]
-            idle = not any(self._running.values())
-            alone = idle and sum(map(len, self._waiting.values())) == len(waiting) <= largest
+            # Images give way to texts, so only other texts keep a text from having the whole device.
+            rivals = [tower] if tower == "text" else self._running
+            idle = not any(self._running[rival] for rival in rivals)
+            alone = idle and sum(len(self._waiting[rival]) for rival in rivals) == len(waiting) <= largest
             size = largest if alone else min(largest, math.ceil(len(waiting) / free))
             if batch := _take(waiting, size):
                 self._start(tower, batch, alone)

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -12,11 +13,15 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return max(1, min([allowed, *(math.ceil(quota) for quota in _cgroup_quotas(root))]))
 
 
-def give_way() -> None:
-    """Lower this thread's priority, so that its bulk work does not delay a search phrase or a hop."""
+def tower_threads(tower: str, count: int) -> ThreadPoolExecutor:
+    """Those for images have a low priority, so that their bulk work does not delay a search phrase or a hop."""
+    return ThreadPoolExecutor(count, tower, _give_way if tower == "image" else None)
+
+
+def _give_way() -> None:
     # Elsewhere this would lower the whole process.
     if sys.platform == "linux":
-        os.nice(5)
+        os.nice(10)
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:

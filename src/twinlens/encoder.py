@@ -83,7 +83,7 @@ class Encoder:
     def encode(self, tower: Tower, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
         """Turn uint8 [n, size, size, 3] pixels or int32 [n, context_length] ids into [n, dimensions].
 
-        `alone` says that nothing else is waiting, so the call may take the whole device.
+        `alone` says that nothing as urgent is waiting, so the call may take the whole device.
         """
         backend = self._backend(tower)
         vectors = np.empty((len(batch), self._model.spec.dimensions), np.float32)

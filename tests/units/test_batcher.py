@@ -81,5 +81,5 @@ def test_a_lone_item_runs_at_once_a_backlog_is_batched_and_a_text_passes_it():
 
     asyncio.run(run())
     assert sorted(calls) == sorted(
-        [("image", 1, True), ("text", 1, False), ("image", 2, False), ("image", 2, True)]
+        [("image", 1, True), ("text", 1, True), ("image", 2, False), ("image", 2, True)]
     )

@@ -46,7 +46,7 @@ class Backend(Protocol):
     def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
         """Turn uint8 [n, size, size, 3] pixels, or int32 [n, context_length] token ids, into [n, dimensions].
 
-        `alone` says that no other work is waiting, so the call may spread over the whole device.
+        `alone` says that no other work as urgent is waiting, so the call may spread over the whole device.
         """
 
     def close(self) -> None: ...

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
 from twinlens.backends.machine import is_x86_without, needs_narrow_int8
+from twinlens.cpus import tower_threads
 from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
@@ -73,9 +74,15 @@ class OpenVinoBackend:
         network, threads = _Network(model, tower, placement), placement.threads
         if placement.device == "CPU":
             # A stream for each thread gives the most throughput, and one wide stream the quickest answer.
-            self._busy = self._lone = _Streams(network, threads, _cpu_config(threads, threads))
+            self._busy = self._lone = _Streams(
+                network, 1, _cpu_config(1, min(threads, MOST_THREADS_PER_CALL))
+            )
             if threads > 1:
-                self._lone = _Streams(network, 1, _cpu_config(1, min(threads, MOST_THREADS_PER_CALL)))
+                # The streams are threads of OpenVINO's, which inherit the priority of the one that loads them.
+                with tower_threads(tower, 1) as loader:
+                    self._busy = loader.submit(
+                        _Streams, network, threads, _cpu_config(threads, threads)
+                    ).result()
             self.concurrency, sizes = threads, cpu_batch_sizes(model.spec, tower)
         else:
             self._busy = self._lone = _Streams(network, 2, {})
