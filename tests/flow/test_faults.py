@@ -120,9 +120,13 @@ def test_several_gateways_share_one_clients_work_and_one_may_die(serving):
         # One call at a time keeps to one connection, and whichever gateway is scraped speaks for all.
         for _ in range(4):
             assert sorted(calls_by_gateway()) == [0, 0, len(items)]
-        np.testing.assert_allclose(client.encode(items), expected, atol=1e-5)
-        # All nine connections reach one gateway once in 6,561 runs.
-        assert sorted(calls_by_gateway())[1] > 0
+
+        def spreads():
+            np.testing.assert_allclose(client.encode(items), expected, atol=1e-5)
+            return sorted(calls_by_gateway())[1] > 0
+
+        # All nine connections go to one gateway once in 6,561 runs.
+        eventually(spreads)
 
         stream = client.stream(items)
         first = next(stream)
