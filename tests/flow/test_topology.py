@@ -227,6 +227,13 @@ def test_a_large_machine_gets_more_processes_except_where_the_user_gave_a_number
         assert client.encode(png(1)).shape == (64,)
 
 
+def test_laying_out_a_flow_does_not_build_jinas_command_line(monkeypatch):
+    built = []
+    monkeypatch.setattr("jina_cli.lookup._build_lookup_table", lambda: built.append(None) or ({}, {}))
+    assert len(load_topology(None, {}).stages) == 4
+    assert not built
+
+
 @pytest.mark.parametrize("path", sorted(FLOWS.glob("*.yml")), ids=lambda path: path.stem)
 def test_shipped_flows_load_by_name(path):
     assert list(load_topology(path.stem, {}).stages) == ["split", "preprocess", "encode", "rank"]

@@ -126,8 +126,10 @@ def _check_executors(entries: list[Any]) -> None:
 def _jina_pods(entries: list[Any], folder: Path) -> dict[str, list[Namespace]]:
     """Let Jina lay the Flow out. Its own `start` is not used: it asks outside hosts for this machine's address."""
     import twinlens.wire  # noqa: F401, I001  (imports Jina without its side effects)
-    from jina import Flow
+    from jina import Flow, helper
 
+    # The keys have been checked. To look for unknown ones, Jina would spend 0.6 s building its whole command line.
+    helper.warn_unknown_args = lambda unknown_args: None
     config = {"jtype": "Flow", "executors": copy.deepcopy(entries)}
     flow = Flow.load_config(config, extra_search_paths=[str(folder)])
     return {name: copy.deepcopy(deployment.pod_args["pods"][0]) for name, deployment in flow}
