@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinlens import metrics
+from twinlens.cpus import tower_threads
 from twinlens.executors.base import Stage
 from twinlens.inputs.uris import decode_data_uri, is_data_uri
 from twinlens.logs import as_service_error
@@ -31,7 +31,7 @@ class Preprocess(Stage):
         if "text" in settings.towers:
             self._texts = TextPreprocessor(spec.text, self.model.tokenizer_path)
         self._fetcher = ImageFetcher(settings.allow_hosts, settings.max_request_bytes, settings.fetch_timeout)
-        self._decoders = ThreadPoolExecutor(self.threads, "decode")
+        self._decoders = tower_threads("image", self.threads)
 
     async def process(self, request: Request) -> None:
         await asyncio.gather(*map(self._prepare, pending(request)))
