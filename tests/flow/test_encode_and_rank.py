@@ -70,6 +70,17 @@ def test_files_come_back_to_their_own_documents(server, client, drop):
     assert "not an image" in reply[3].tags["twinlens"]["error"]
 
 
+def test_arrays_with_the_same_bytes_and_other_shapes_stay_apart(server, client):
+    wide = np.asarray(picture(1))
+    arrays = [wide, wide.reshape(64, 32, 3), wide]
+    request = request_of([Document(tensor=array) for array in arrays])
+    reply = DocumentArray.from_protobuf(send(server.grpc, request).data.docs)
+    for doc, array in zip(reply, arrays, strict=True):
+        np.testing.assert_array_equal(doc.tensor, array)
+        np.testing.assert_allclose(doc.embedding, client.encode(array), atol=1e-5)
+    assert not np.allclose(*reply[:2].embeddings, atol=1e-3)
+
+
 def test_drop_image_content(post):
     docs = post("/encode", [Document(blob=png(1)), Document(text="kept")], drop_image_content=True)
     assert [doc.content for doc in docs] == [None, "kept"]

@@ -1,35 +1,36 @@
-"""Keeps a request's image files in the gateway while split and rank, which never open one, have the request."""
+"""Keeps a request's images in the gateway while split and rank, which never look at one, have the request."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from twinlens.wire import Doc
-
 
 class Cloakroom:
-    """Equal files get equal tickets, so split finds repeats. Every file is taken, so none can pose as a ticket."""
+    """Equal bytes get equal tickets, so split finds repeats. Every image is taken, so none can pose as a ticket."""
 
     def __init__(self) -> None:
-        self._files: list[bytes] = []
+        self._images: list[bytes] = []
 
-    def take_files(self, docs: Any) -> None:
+    def take_images(self, docs: Any) -> None:
         tickets: dict[bytes, int] = {}
-        for doc in _with_blobs(docs):
-            if file := doc.blob:
-                doc.blob = b"%d" % tickets.setdefault(file, len(tickets))
-        self._files = list(tickets)
+        for message, field in _image_fields(docs):
+            if image := getattr(message, field):
+                setattr(message, field, b"%d" % tickets.setdefault(image, len(tickets)))
+        self._images = list(tickets)
 
-    def return_files(self, docs: Any) -> None:
-        if self._files:
-            for doc in _with_blobs(docs):
-                if ticket := doc.blob:
-                    doc.blob = self._files[int(ticket)]
+    def return_images(self, docs: Any) -> None:
+        if self._images:
+            for message, field in _image_fields(docs):
+                if ticket := getattr(message, field):
+                    setattr(message, field, self._images[int(ticket)])
 
 
-def _with_blobs(docs: Any) -> Iterator[Doc]:
+def _image_fields(docs: Any) -> Iterator[tuple[Any, str]]:
     for doc in docs:
-        if doc.HasField("blob"):
-            yield doc
+        match doc.WhichOneof("content"):
+            case "blob":
+                yield doc, "blob"
+            case "tensor":
+                yield doc.tensor.dense, "buffer"
         for nested in (doc.chunks, doc.matches):
             if nested:
-                yield from _with_blobs(nested)
+                yield from _image_fields(nested)

@@ -56,14 +56,14 @@ class Pipeline:
         return 2 * one_round + pieces * self._piece_size(tower)
 
     async def run(self, request: Request, encode_route: Any) -> Request:
-        request, files = await self._through(self._head, request), Cloakroom()
-        files.take_files(docs_of(request))
+        request, cloakroom = await self._through(self._head, request), Cloakroom()
+        cloakroom.take_images(docs_of(request))
         request = await self._through([self._split], request)
         encode_route.start_time.GetCurrentTime()
-        await self._encode(request, files)
+        await self._encode(request, cloakroom)
         encode_route.end_time.GetCurrentTime()
         request = await self._through([self._rank], request)
-        files.return_files(docs_of(request))
+        cloakroom.return_images(docs_of(request))
         return await self._through(self._tail, request)
 
     def _capacities(self, tower: Tower) -> list[tuple[int, int]]:
@@ -84,8 +84,8 @@ class Pipeline:
             data = await pool.call(data, kind, items, attempts)
         return Request.FromString(data)
 
-    async def _encode(self, request: Request, files: Cloakroom) -> None:
-        send = partial(self._send, request, files)
+    async def _encode(self, request: Request, cloakroom: Cloakroom) -> None:
+        send = partial(self._send, request, cloakroom)
         items = [item for item in pending(request) if not self._recall(item)]
         by_tower = {tower: [item for item in items if item.modality == tower] for tower in TOWERS}
         await _all_or_none(self._scatter(send, tower, own) for tower, own in by_tower.items() if own)
@@ -118,10 +118,10 @@ class Pipeline:
                     except CallLost as error:
                         fail(item, ServiceError(Code.INTERNAL, error.message))
 
-    async def _send(self, request: Request, files: Cloakroom, tower: Tower, items: list[Doc]) -> None:
+    async def _send(self, request: Request, cloakroom: Cloakroom, tower: Tower, items: list[Doc]) -> None:
         piece = Request(header=request.header, parameters=request.parameters)
         add_docs(docs_of(piece), items)
-        files.return_files(docs_of(piece))
+        cloakroom.return_images(docs_of(piece))
         finished = docs_of(await self._through(self._middle, piece, tower, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
             raise ServiceError(

@@ -30,7 +30,7 @@ from twinlens.wire.requests import parse_request
 from twinlens.wire.server import RpcServer, metadata, write_metrics
 
 _REPORT_SECONDS = 1.0
-# Beyond the request itself, which split's reply can hold twice: an item's vector, notes and scores.
+# Beyond the request itself, whose texts split's reply holds twice: an item's vector, notes and scores.
 _BYTES_PER_ITEM = 16 * 1024
 
 
