@@ -191,5 +191,4 @@ def test_replicas_starting_together_build_once_and_a_later_one_loads_nothing_hea
 @pytest.mark.real_model
 def test_the_default_models_fingerprint_never_changes():
     """Users' saved vectors carry it, and are refused beside any other."""
-    settings = Settings()
-    assert load_model(settings.model, settings.cache_dir).spec.fingerprint == "5c16698459808e8c"
+    assert Settings().load_model().spec.fingerprint == "5c16698459808e8c"

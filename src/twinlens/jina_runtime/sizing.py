@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from twinlens.backends import BackendSpec
+from twinlens.jina_runtime.topology import GATEWAY
 
 # A process runs Python on one core at a time. From each one's share of a photo, in `benchmarks host`.
-_CORES_PER_PROCESS = {"gateway": 5, "split": 32, "preprocess": 2, "rank": 32}
+_CORES_PER_PROCESS = {GATEWAY: 5, "split": 32, "preprocess": 2, "rank": 32}
 # An NVIDIA card can take the photos of about this many cores.
 _CORES_PER_CARD = 16
 # Beside a small model on the processor, decoding and the hops are about a fifth of the work.

@@ -144,7 +144,7 @@ async def _ranked(
 ) -> tuple[Doc, dict[int, Doc]]:
     """The query, and its matches by their index in the request, best first. A bad query fails the call."""
     request = start_request(service, RANK, asked)
-    docs_of(request).append(to_doc(asked.query, "query"))
+    add_docs(docs_of(request), [to_doc(asked.query, "query")])
     matches = docs_of(request)[0].matches
     add_docs(matches, to_docs(service, candidates, field))
     index_of = {match.id: index for index, match in enumerate(matches)}
