@@ -23,6 +23,9 @@ class InstantEncode(Encode):
         self._batch_sizes = dict.fromkeys(self._batch_sizes, BATCH)
         self._batcher = Batcher(lambda _, batch, alone: vectors, self._batch_sizes, CONCURRENCY)
 
+    def status(self) -> dict[str, Any]:
+        return super().status() | {"concurrency": CONCURRENCY}
+
 
 def run(setup: Setup) -> list[dict[str, Any]]:
     inputs = {
