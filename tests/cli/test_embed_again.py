@@ -121,7 +121,9 @@ def test_ctrl_c_loses_nothing_and_a_second_run_is_kept_out(command, client, serv
         assert process.communicate()[1] == "interrupted: run the same command to go on from here\n"
         assert process.returncode == 130
     # It may store a few more before it notices the signal.
-    assert int(re.search(r"(\d+) done before", command(*EMBED).err)[1]) >= 50
+    new, done = map(int, re.search(r"(\d+) new, (\d+) done before", command(*EMBED).err).groups())
+    assert done >= 50
+    assert new + done == 80
     check_output(client, names)
 
 
