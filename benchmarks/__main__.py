@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.setup import Setup
 from twinlens import probes
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
 
 SUITES = ("headline", "agreement", "matrix", "peers", "soak", "mixed", "host", "gpu")
 

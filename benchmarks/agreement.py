@@ -12,7 +12,8 @@ import numpy as np
 
 from benchmarks.reference import Reference
 from benchmarks.setup import Setup
-from twinlens import Client, workload
+from twinlens import Client
+from twinlens.probes import workload
 
 
 def run(setup: Setup) -> list[dict[str, Any]]:

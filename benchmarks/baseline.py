@@ -9,8 +9,8 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.setup import Setup, seconds_taken
-from twinlens import workload
-from twinlens.cpus import usable_cpus
+from twinlens.probes import workload
+from twinlens.system.cpus import usable_cpus
 
 BATCH_SIZES = (1, 8, 32)
 

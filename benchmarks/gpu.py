@@ -19,12 +19,13 @@ from benchmarks.peers import through_clip_client
 from benchmarks.processes import free_port, listening, stock_flow
 from benchmarks.reference import Reference
 from benchmarks.setup import Setup, seconds_taken
-from twinlens import Client, workload
-from twinlens.cpus import usable_cpus
-from twinlens.encoder import Encoder
+from twinlens import Client
+from twinlens.inference.encoder import Encoder
+from twinlens.inference.selection import choose
 from twinlens.model import load_model
-from twinlens.selection import choose
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
+from twinlens.probes import workload
+from twinlens.system.cpus import usable_cpus
 
 BATCH, PREPROCESS_THREADS = 32, 4
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from benchmarks.baseline import Baseline
 from benchmarks.setup import Setup, memory_mb, seconds_taken
-from twinlens import Client, workload
+from twinlens import Client
 from twinlens.cli.bench import measure
+from twinlens.probes import workload
 
 ROUNDS = 3
 QUERY_PAUSE_SECONDS = 0.2

@@ -8,9 +8,10 @@ import numpy as np
 import psutil
 
 from benchmarks.setup import Setup, seconds_taken
-from twinlens import Client, workload
-from twinlens.batcher import Batcher
+from twinlens import Client
 from twinlens.executors import Encode
+from twinlens.inference.batcher import Batcher
+from twinlens.probes import workload
 
 # As on a GPU.
 BATCH, CONCURRENCY = 64, 2

@@ -13,7 +13,7 @@ import clip_client
 from docarray import Document
 
 from twinlens import AsyncClient
-from twinlens.local import LocalServer
+from twinlens.runtime.local import LocalServer
 
 Items = Sequence[str | bytes]
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from benchmarks.interfaces import INTERFACES, CommandLine, Interface
 from benchmarks.setup import Setup
-from twinlens import workload
-from twinlens.local import LocalServer
+from twinlens.probes import workload
+from twinlens.runtime.local import LocalServer
 
 CROWD = 32
 RANK = "rank 100 labels"

@@ -6,9 +6,10 @@ from itertools import islice
 from typing import Any
 
 from benchmarks.setup import Setup, seconds_taken
-from twinlens import Client, workload
-from twinlens.batcher import Batcher
+from twinlens import Client
 from twinlens.executors import Encode
+from twinlens.inference.batcher import Batcher
+from twinlens.probes import workload
 
 # Back ends serve as labels here: the delay stands in for a device that does not share the processor.
 SECONDS_PER_ITEM = {"openvino:CPU": 0.02, "onnxruntime:cpu": 0.2}

@@ -25,8 +25,8 @@ from benchmarks.baseline import Baseline
 from benchmarks.interfaces import as_string
 from benchmarks.processes import free_port, listening, stock_flow
 from benchmarks.setup import Setup, memory_mb, seconds_taken
-from twinlens import workload
-from twinlens.cpus import usable_cpus
+from twinlens.probes import workload
+from twinlens.system.cpus import usable_cpus
 
 Encode = Callable[[list[bytes]], object]
 

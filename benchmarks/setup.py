@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from twinlens.jina_runtime.topology import FLOWS
-from twinlens.local import LocalServer, local_server
+from twinlens.pipeline.topology import FLOWS
+from twinlens.runtime.local import LocalServer, local_server
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import Any
 import grpc
 
 from benchmarks.setup import Setup, memory_mb
-from twinlens import AsyncClient, workload
-from twinlens.wire import ENCODE, STREAM_METHOD, Doc, Request
+from twinlens import AsyncClient
+from twinlens.probes import workload
+from twinlens.wire.messages import ENCODE, STREAM_METHOD, Doc, Request
 from twinlens.wire.requests import docs_of, new_request
 
 CROWD = 200

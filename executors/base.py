@@ -5,8 +5,8 @@ from typing import Any
 
 from jina import DocumentArray, Executor, requests
 
-from twinlens.settings import Settings
-from twinlens.wire import ENCODE, RANK, Request
+from twinlens.pipeline.settings import Settings
+from twinlens.wire.messages import ENCODE, RANK, Request
 from twinlens.wire.requests import new_request
 
 # How the launcher hands a replica its settings. Jina's `uses_with` would expand `$` and `{}` in their values.

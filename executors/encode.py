@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from twinlens import metrics
-from twinlens.batcher import Batcher
-from twinlens.errors import Code, ServiceError
 from twinlens.executors.base import Stage
-from twinlens.logs import as_service_error
+from twinlens.inference.batcher import Batcher
+from twinlens.inference.selection import Choice, choose
 from twinlens.model import Model
 from twinlens.model.spec import Tower
-from twinlens.selection import Choice, choose
-from twinlens.settings import Settings
-from twinlens.wire import Doc, Request
+from twinlens.pipeline.items import drop_content, fail, pending
+from twinlens.pipeline.settings import Settings
+from twinlens.system import metrics
+from twinlens.system.logs import as_service_error
 from twinlens.wire.arrays import read_array, write_array
-from twinlens.wire.items import drop_content, fail, pending
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
 
 
 def choose_for(model: Model, settings: Settings) -> Choice:
@@ -33,7 +33,7 @@ def choose_for(model: Model, settings: Settings) -> Choice:
 
 class Encode(Stage):
     def __init__(self, **kwargs: Any) -> None:
-        from twinlens.encoder import Encoder
+        from twinlens.inference.encoder import Encoder
 
         super().__init__(**kwargs)
         towers, options = self.settings.towers, self.settings.backend_options

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens import metrics
-from twinlens.cpus import tower_threads
 from twinlens.executors.base import Stage
 from twinlens.inputs.uris import decode_data_uri, is_data_uri
-from twinlens.logs import as_service_error
-from twinlens.wire import Doc, Request
+from twinlens.pipeline.items import drop_content, fail, pending
+from twinlens.system import metrics
+from twinlens.system.cpus import tower_threads
+from twinlens.system.logs import as_service_error
 from twinlens.wire.arrays import read_array, write_array
-from twinlens.wire.items import drop_content, fail, pending
+from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import note
 
 

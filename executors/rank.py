@@ -5,12 +5,11 @@ from itertools import islice
 
 import numpy as np
 
-from twinlens import metrics
 from twinlens.executors.base import Stage
-from twinlens.scoring import score
-from twinlens.wire import RANK, Doc, Request
-from twinlens.wire.access_paths import selected, slots
+from twinlens.pipeline.access_paths import selected, slots
+from twinlens.system import metrics
 from twinlens.wire.arrays import read_array
+from twinlens.wire.messages import RANK, Doc, Request
 from twinlens.wire.requests import (
     ITEM_ERRORS,
     SCORE_NAMES,
@@ -25,6 +24,7 @@ from twinlens.wire.requests import (
     parameter,
     write_results,
 )
+from twinlens.wire.scoring import score
 
 
 class Rank(Stage):

@@ -4,13 +4,13 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from twinlens import metrics
-from twinlens.errors import Code, ServiceError
 from twinlens.executors.base import Stage
-from twinlens.wire import Doc, Request
-from twinlens.wire.access_paths import slots
+from twinlens.pipeline.access_paths import slots
+from twinlens.pipeline.items import ENVELOPE, fail
+from twinlens.system import metrics
 from twinlens.wire.arrays import write_array
-from twinlens.wire.items import ENVELOPE, fail
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import DROP_IMAGE_CONTENT, add_docs, docs_of, parameter
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from twinlens.errors import Code, ServiceError
-from twinlens.jina_runtime.topology import FLOWS, GATEWAY, Topology, load_topology
-from twinlens.settings import Settings, variable
+from twinlens.pipeline.settings import Settings, variable
+from twinlens.pipeline.topology import FLOWS, GATEWAY, Topology, load_topology
+from twinlens.wire.errors import Code, ServiceError
 
 Manifest = dict[str, Any]
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.fixtures.servers import CHECKOUT, environment
-from twinlens.jina_runtime.topology import load_topology
-from twinlens.local import local_server
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.topology import load_topology
+from twinlens.runtime.local import local_server
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 # Python followed by its output, with at most a line of prose between them.

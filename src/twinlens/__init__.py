@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from twinlens.client import AsyncClient, Client
     from twinlens.client.items import Text, Url
     from twinlens.client.results import Embedding, ItemErrors, Match, TruncationWarning
-    from twinlens.errors import ServiceError
+    from twinlens.wire.errors import ServiceError
 
 __all__ = [
     "AsyncClient",
@@ -34,7 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The client brings in Jina, which the numerical core and the command line's help do without."""
     if name in __all__:
-        for module in ("errors", "client.results", "client.items", "client"):
+        for module in ("wire.errors", "client.results", "client.items", "client"):
             if found := getattr(importlib.import_module(f"twinlens.{module}"), name, None):
                 return found
     raise AttributeError(f"module 'twinlens' has no attribute {name!r}")

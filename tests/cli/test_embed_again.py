@@ -20,8 +20,8 @@ from tests.fixtures.servers import environment, png
 from twinlens.cli.output import open_output
 from twinlens.cli.sources import gather
 from twinlens.cli.terminal import Troubles
-from twinlens.errors import ServiceError
-from twinlens.store import Entry, Origin, Saved
+from twinlens.collection.npz import Entry, Origin, Saved
+from twinlens.wire.errors import ServiceError
 
 EMBED = ("embed", "photos", "-o", "out.npz")
 ORIGIN = Origin("some/model", "0123456789abcdef", 4)

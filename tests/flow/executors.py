@@ -9,8 +9,8 @@ import numpy as np
 from docarray import DocumentArray
 from jina import Executor, requests
 
-from twinlens import encoder
 from twinlens.executors import Encode, Preprocess
+from twinlens.inference import encoder
 from twinlens.wire.requests import docs_of
 
 

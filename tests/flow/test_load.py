@@ -12,8 +12,8 @@ from docarray import Document
 
 from tests.fixtures.servers import eventually, png, request_of, send, write_flow
 from twinlens import Client, ServiceError
-from twinlens.errors import Code
-from twinlens.wire import IMAGE_BYTES_KEY, UNARY_METHOD, Doc
+from twinlens.wire.errors import Code
+from twinlens.wire.messages import IMAGE_BYTES_KEY, UNARY_METHOD, Doc
 
 LIMITS = {
     "max_request_bytes": "4MiB",

@@ -14,8 +14,8 @@ from docarray import Document
 
 from tests.fixtures.servers import CHECKOUT, environment, png, request_of, send
 from twinlens import Client, ServiceError, Url
-from twinlens.errors import Code
-from twinlens.wire import Doc
+from twinlens.wire.errors import Code
+from twinlens.wire.messages import Doc
 
 
 def listeners(server):
@@ -139,7 +139,7 @@ import fcntl, socket, struct, sys, time
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # brings loopback up
 
 from twinlens import Client
-from twinlens.local import local_server
+from twinlens.runtime.local import local_server
 with local_server(sys.argv[1:]) as server, Client(server.grpc) as client:
     client.rank("a cat", ["a dog"])
     time.sleep(2)

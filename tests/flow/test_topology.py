@@ -24,9 +24,9 @@ from tests.fixtures.servers import (
 )
 from twinlens import Client, ItemErrors, ServiceError
 from twinlens.backends import parse_backend
-from twinlens.jina_runtime.sizing import process_counts
-from twinlens.jina_runtime.topology import FLOWS, load_topology
-from twinlens.ports import reserve
+from twinlens.pipeline.topology import FLOWS, load_topology
+from twinlens.runtime.ports import reserve
+from twinlens.runtime.sizing import process_counts
 from twinlens.wire.requests import docs_of
 
 RENAME = """

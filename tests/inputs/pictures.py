@@ -9,7 +9,7 @@ import pillow_heif
 from PIL import Image
 
 from twinlens.inputs.images import ImagePreprocessor
-from twinlens.model.spec import ImageSpec
+from twinlens.inputs.spec import ImageSpec
 
 SIZE = 32
 SQUASH = ImageSpec(SIZE, "squash", "bilinear", (0.5,) * 3, (0.5,) * 3)

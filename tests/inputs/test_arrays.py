@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.inputs.pictures import SQUASH, difference, noise, over_white, squashed
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs.images import ImagePreprocessor
+from twinlens.wire.errors import Code, ServiceError
 
 preprocessor = ImagePreprocessor(SQUASH)
 RGBA = noise(50, 41, 4)

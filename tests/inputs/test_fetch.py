@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs.fetch import HostRule, ImageFetcher
+from twinlens.wire.errors import Code, ServiceError
 
 MAX_BYTES = 100_000
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from tests.inputs.pictures import SQUASH, grey_jpeg, raw_png, saved, scene
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs.images import ImagePreprocessor
+from twinlens.wire.errors import Code, ServiceError
 
 # Preprocesses standard input, with only so many megabytes more address space than the imports took.
 CAPPED = """
 import resource, sys, psutil
-from twinlens.errors import ServiceError
+from twinlens.wire.errors import ServiceError
 from twinlens.inputs.images import ImagePreprocessor
-from twinlens.model.spec import ImageSpec
+from twinlens.inputs.spec import ImageSpec
 
 data = sys.stdin.buffer.read()
 cap = psutil.Process().memory_info().vms + int(sys.argv[1]) * 10**6

@@ -13,9 +13,9 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.inputs import pictures
 from tests.inputs.pictures import CROP, SIZE, SQUASH, difference, noise, over_white, saved, scene, squashed
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs import resample
 from twinlens.inputs.images import ImagePreprocessor
+from twinlens.wire.errors import Code, ServiceError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 

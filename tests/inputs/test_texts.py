@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from twinlens.errors import Code, ServiceError
+from twinlens.inputs.spec import TextSpec
 from twinlens.inputs.texts import TextPreprocessor
-from twinlens.model.spec import TextSpec
+from twinlens.wire.errors import Code, ServiceError
 
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]

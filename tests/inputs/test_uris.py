@@ -1,7 +1,7 @@
 import pytest
 
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs.uris import decode_data_uri
+from twinlens.wire.errors import Code, ServiceError
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.k8s import inside
 from twinlens import Client
-from twinlens.local import local_server
+from twinlens.runtime.local import local_server
 
 K8S = Path(__file__).parents[2] / "k8s"
 STAGES = ("gateway", "split", "preprocess", "encode", "rank")

@@ -11,7 +11,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from twinlens.backends.base import Backend, Placement, Runtime
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 __all__ = ["RUNTIMES", "Backend", "BackendSpec", "Placement", "Runtime", "load_runtime", "parse_backend"]
 

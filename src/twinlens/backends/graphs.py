@@ -7,9 +7,9 @@ from pathlib import Path
 from twinlens.backends import RUNTIMES
 from twinlens.backends.base import Placement
 from twinlens.backends.machine import describe_machine
-from twinlens.errors import ServiceError
 from twinlens.model import Model, cache
 from twinlens.model.spec import ModelSpec, Tower
+from twinlens.wire.errors import ServiceError
 
 # One item has too little work to share among more.
 MOST_THREADS_PER_CALL = 16

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
 from twinlens.backends.machine import needs_narrow_int8
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model, cache
 from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 Session = Any
 Providers = list[tuple[str, dict[str, str]]]

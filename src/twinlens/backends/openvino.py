@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
 from twinlens.backends.machine import is_x86_without, needs_narrow_int8
-from twinlens.cpus import tower_threads
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
+from twinlens.system.cpus import tower_threads
+from twinlens.wire.errors import Code, ServiceError
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.graphs import own_options
-from twinlens.errors import Code, ServiceError
+from twinlens.inputs.spec import ImageSpec
 from twinlens.model import Model, hub
-from twinlens.model.spec import ImageSpec
+from twinlens.wire.errors import Code, ServiceError
 
 
 class Tensor(NamedTuple):

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from twinlens.cli.terminal import say
-from twinlens.errors import ServiceError
-from twinlens.logs import log_to_stderr
+from twinlens.system.logs import log_to_stderr
+from twinlens.wire.errors import ServiceError
 
 _COMMANDS = {
     "serve": "run the server",

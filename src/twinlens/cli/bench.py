@@ -10,9 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from twinlens import probes, workload
+from twinlens import probes
 from twinlens.cli.connect import add_server_flags, connect
-from twinlens.errors import Code, ServiceError
+from twinlens.probes import workload
+from twinlens.wire.errors import Code, ServiceError
 
 if TYPE_CHECKING:
     from twinlens.client import Client

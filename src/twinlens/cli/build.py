@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from twinlens.jina_runtime.launcher import prepare
-    from twinlens.jina_runtime.topology import load_topology
+    from twinlens.pipeline.topology import load_topology
+    from twinlens.runtime.launcher import prepare
 
     topology = load_topology(parsed.flow, given_settings(parsed))
     prepare(topology)

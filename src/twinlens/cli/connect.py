@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from twinlens.cli.flags import MODEL_SETTINGS, add_setting_flags, flag, given_settings
-from twinlens.errors import Code, ServiceError
-from twinlens.local import local_server
 from twinlens.model.spec import TOWERS, Tower
-from twinlens.settings import variable
+from twinlens.pipeline.settings import variable
+from twinlens.runtime.local import local_server
+from twinlens.wire.errors import Code, ServiceError
 
 if TYPE_CHECKING:
     from twinlens.client import Client

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from twinlens.backends import RUNTIMES, BackendSpec, load_runtime, parse_backend
-from twinlens.errors import ServiceError
 from twinlens.model.failure import as_setup_error
+from twinlens.wire.errors import ServiceError
 
 _PATIENCE_SECONDS = 60
 # Runtimes print to standard output too.

@@ -9,7 +9,7 @@ from twinlens.cli.encoding import encode, origin_of
 from twinlens.cli.output import open_output
 from twinlens.cli.sources import add_literal_flag, gather, require_path
 from twinlens.cli.terminal import SOME_UNREADABLE, Troubles, counted, say
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

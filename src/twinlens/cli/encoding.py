@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import twinlens
 from twinlens.cli.sources import Source, Sources
 from twinlens.cli.terminal import Troubles, progress
-from twinlens.store import Entry, Origin
+from twinlens.collection.npz import Entry, Origin
 
 if TYPE_CHECKING:
     from twinlens.client import Client

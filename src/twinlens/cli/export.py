@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from twinlens.export import export
+    from twinlens.inference.export import export
 
     report = export(
         parsed.source,

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
 
 # What decides the vectors and where they are computed.
 MODEL_SETTINGS = (

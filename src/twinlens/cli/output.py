@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens import store
 from twinlens.cli.sources import file_stamp
 from twinlens.cli.tables import from_blob, to_blob, to_row
-from twinlens.errors import Code, ServiceError
-from twinlens.store import Column, Entry, Origin, Saved
+from twinlens.collection import npz as store
+from twinlens.collection.npz import Column, Entry, Origin, Saved
+from twinlens.wire.errors import Code, ServiceError
 
 _LOCK, _JOURNAL, _DRAFT = "lock", f"journal-{store.FORMAT_VERSION}.sqlite", "draft"
 

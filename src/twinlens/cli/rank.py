@@ -14,10 +14,10 @@ from twinlens.cli.encoding import encode, origin_of
 from twinlens.cli.sources import add_literal_flag, gather
 from twinlens.cli.terminal import SOME_UNREADABLE, Troubles, inert, say
 from twinlens.cli.words import TEXT_PREFIX, Words, is_saved_output, read_candidates, read_query
-from twinlens.errors import Code, ServiceError
+from twinlens.collection.npz import Entry, Saved
 from twinlens.model.spec import Tower
-from twinlens.scoring import Scores, score
-from twinlens.store import Entry, Saved
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.scoring import Scores, score
 
 if TYPE_CHECKING:
     from twinlens.client import Client

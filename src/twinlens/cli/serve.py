@@ -8,11 +8,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from twinlens.cli.flags import add_setting_flags, given_settings
-from twinlens.errors import ServiceError
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
+from twinlens.wire.errors import ServiceError
 
 if TYPE_CHECKING:
-    from twinlens.jina_runtime.launcher import Report
+    from twinlens.runtime.launcher import Report
 
 
 def add_flow_argument(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_flow_argument(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flow_argument(parser)
     add_setting_flags(parser, Settings.model_fields)
-    # For twinlens.local: a socket that takes the report or the error as JSON, and stops the server when it closes.
+    # For `local_server`: a socket that takes the report or the error as JSON, and stops the server when it closes.
     parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
     parser.epilog = (
         "Each flag is also a variable, such as TWINLENS_HTTP_PORT, and a key under the Flow's `with`."
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from twinlens.jina_runtime import launcher
-    from twinlens.jina_runtime.topology import load_topology
+    from twinlens.pipeline.topology import load_topology
+    from twinlens.runtime import launcher
 
     lifeline = parsed.lifeline
     on_ready = _print_report if lifeline is None else lambda report: _send(lifeline, asdict(report))

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from twinlens.cli.tables import from_blob, from_row, to_blob, to_row
 from twinlens.cli.terminal import Troubles, counted, inert, say
-from twinlens.errors import Code, ServiceError
+from twinlens.collection.npz import SUFFIX, UNFINISHED_SUFFIX, Entry
 from twinlens.inputs.limits import MAX_TEXT_CHARS
 from twinlens.inputs.suffixes import has_image_suffix
 from twinlens.model.spec import Tower
-from twinlens.store import SUFFIX, UNFINISHED_SUFFIX, Entry
+from twinlens.wire.errors import Code, ServiceError
 
 LIST_SUFFIX = ".txt"
 STANDARD_INPUT = "-"

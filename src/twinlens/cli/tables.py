@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from twinlens.store import Entry
+from twinlens.collection.npz import Entry
 
 
 def to_blob(text: str) -> bytes:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from twinlens import store
 from twinlens.cli.sources import STANDARD_INPUT, is_list, looks_like_image
 from twinlens.cli.terminal import inert
-from twinlens.errors import Code, ServiceError
+from twinlens.collection import npz as store
 from twinlens.inputs.suffixes import has_image_suffix
+from twinlens.wire.errors import Code, ServiceError
 
 TEXT_PREFIX = "text:"
 

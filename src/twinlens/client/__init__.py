@@ -9,8 +9,8 @@ from typing import Any, Self
 from twinlens.client.base import BaseClient, as_embedding, as_scored
 from twinlens.client.items import Item, is_one_item, to_doc
 from twinlens.client.results import Embedding, Match, Vector
-from twinlens.errors import ServiceError
-from twinlens.wire import Doc
+from twinlens.wire.errors import ServiceError
+from twinlens.wire.messages import Doc
 from twinlens.wire.requests import ModelInfo
 
 

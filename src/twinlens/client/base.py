@@ -15,11 +15,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from twinlens.client.batches import Batches
 from twinlens.client.channel import Channel
 from twinlens.client.results import Embedding, ItemErrors, Match, TruncationWarning, Vector
-from twinlens.errors import Code, ServiceError
-from twinlens.scoring import score
-from twinlens.wire import Doc, Request
 from twinlens.wire.arrays import read_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import SCORE_NAMES, ModelInfo, error_of, read_model_info, was_cut
+from twinlens.wire.scoring import score
 
 DEFAULT_SERVER = "grpc://127.0.0.1:51000"
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from twinlens.client.channel import Channel
 from twinlens.client.items import Item, to_doc
-from twinlens.errors import Code, ServiceError
-from twinlens.wire import ENCODE, RANK, Doc, Request
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import ENCODE, RANK, Doc, Request
 from twinlens.wire.requests import (
     DROP_IMAGE_CONTENT,
     ITEM_ERRORS,

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from twinlens.errors import Code, ServiceError
-from twinlens.wire import IMAGE_BYTES_KEY, UNARY_METHOD, Request
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import IMAGE_BYTES_KEY, UNARY_METHOD, Request
 from twinlens.wire.requests import Capacity
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 

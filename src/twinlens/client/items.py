@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs.lossless import pil_to_bytes
 from twinlens.inputs.suffixes import has_image_suffix
 from twinlens.inputs.uris import decode_data_uri, is_data_uri
-from twinlens.wire import Doc, Document
 from twinlens.wire.arrays import read_array, write_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Document
 
 Item: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Document
 

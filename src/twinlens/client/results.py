@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.errors import ServiceError
+from twinlens.wire.errors import ServiceError
 
 Vector = NDArray[np.float32]
 

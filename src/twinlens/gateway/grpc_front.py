@@ -6,15 +6,22 @@ from typing import Any
 
 import grpc
 
-from twinlens import metrics
-from twinlens.errors import ServiceError
-from twinlens.gateway.budget import Budget
 from twinlens.gateway.guard import parse_within_limits
 from twinlens.gateway.service import Service
-from twinlens.logs import as_service_error
-from twinlens.wire import DRY_RUN_METHOD, IMAGE_BYTES_KEY, STREAM_METHOD, UNARY_METHOD, Request, Status
+from twinlens.runtime.rpc_server import RpcServer, metadata, read_one
+from twinlens.system import metrics
+from twinlens.system.budget import Budget
+from twinlens.system.logs import as_service_error
+from twinlens.wire.errors import ServiceError
+from twinlens.wire.messages import (
+    DRY_RUN_METHOD,
+    IMAGE_BYTES_KEY,
+    STREAM_METHOD,
+    UNARY_METHOD,
+    Request,
+    Status,
+)
 from twinlens.wire.requests import write_model_info
-from twinlens.wire.server import RpcServer, metadata, read_one
 
 # A stream holds at least two requests, so that the next is ready when one ends, and at most this many.
 _MOST_AHEAD = 32

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from twinlens.errors import Code, ServiceError
-from twinlens.settings import Settings
-from twinlens.wire import Doc, Request
+from twinlens.pipeline.settings import Settings
 from twinlens.wire.arrays import read_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import ITEM_ERRORS, docs_of, error_about, parameter, parse_request
 
 # A field takes as little as 2 bytes on the wire and hundreds once parsed, so long messages are counted first.

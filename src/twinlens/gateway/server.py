@@ -10,8 +10,8 @@ from twinlens.gateway.grpc_front import grpc_server
 from twinlens.gateway.http import create_app
 from twinlens.gateway.service import Service
 from twinlens.gateway.siblings import Siblings
-from twinlens.ports import join_address, listen_on
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
+from twinlens.runtime.ports import join_address, listen_on
 
 
 class _HttpServer(uvicorn.Server):

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 
-from twinlens import metrics
-from twinlens.auth import stage_key
-from twinlens.errors import Code, ServiceError
 from twinlens.gateway import guard
-from twinlens.gateway.budget import Budget
-from twinlens.gateway.pipeline import Pipeline
-from twinlens.gateway.pool import Pool
 from twinlens.gateway.siblings import Siblings
 from twinlens.model.names import canonical_name
 from twinlens.model.spec import TOWERS, ModelSpec, Tower
-from twinlens.settings import Settings
-from twinlens.wire import ENCODE, FINGERPRINT_KEY, RANK, Request
+from twinlens.pipeline.pipeline import Pipeline
+from twinlens.pipeline.settings import Settings
+from twinlens.runtime.auth import stage_key
+from twinlens.runtime.pool import Pool
+from twinlens.system import metrics
+from twinlens.system.budget import Budget
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import ENCODE, FINGERPRINT_KEY, RANK, Request
 from twinlens.wire.requests import (
     ITEM_ERRORS,
     RESULTS,

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 
-from twinlens import metrics
-from twinlens.auth import stage_key
-from twinlens.gateway.replica import open_channel, read_metrics
-from twinlens.wire import METRICS_METHOD
-from twinlens.wire.server import RpcServer, write_metrics
+from twinlens.runtime.auth import stage_key
+from twinlens.runtime.replica import open_channel, read_metrics
+from twinlens.runtime.rpc_server import RpcServer, write_metrics
+from twinlens.system import metrics
+from twinlens.wire.messages import METRICS_METHOD
 
 
 class Siblings:

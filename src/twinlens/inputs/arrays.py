@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 # Arithmetic leaves floats a little outside 0 to 1: allow what rounds to a valid level.
 _SLACK = 0.49 / 255

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from yarl import URL
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 MAX_REDIRECTS = 5
 _REDIRECTS = {301, 302, 303, 307, 308}

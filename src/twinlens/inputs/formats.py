@@ -18,7 +18,7 @@ from PIL import (
 from PIL.ImageFile import ImageFile
 from pillow_heif import HeifImageFile
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 
 class Format(NamedTuple):

@@ -14,7 +14,6 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs import jpeg
 from twinlens.inputs.arrays import array_size, array_to_image
 from twinlens.inputs.colour import Colours
@@ -22,7 +21,8 @@ from twinlens.inputs.formats import Format, identify
 from twinlens.inputs.limits import MAX_PIXELS
 from twinlens.inputs.orientation import Box, read_orientation
 from twinlens.inputs.resample import resample
-from twinlens.model.spec import ImageSpec
+from twinlens.inputs.spec import ImageSpec
+from twinlens.wire.errors import Code, ServiceError
 
 # Resizing needs memory for each row and column, however thin the picture is.
 MAX_SIDE = 100_000

@@ -4,7 +4,7 @@ import re
 
 from PIL.JpegImagePlugin import JpegImageFile
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 # Encoders write about ten. Each is a pass over the whole picture, and can take only a few bytes.
 MAX_SCANS = 100

@@ -5,8 +5,8 @@ import io
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from twinlens.errors import Code, ServiceError
 from twinlens.inputs.orientation import read_orientation
+from twinlens.wire.errors import Code, ServiceError
 
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
 # Modes that no file holds.

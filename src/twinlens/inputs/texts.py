@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from twinlens.allocator import release_free_memory
-from twinlens.errors import Code, ServiceError
-from twinlens.model.spec import TextSpec
+from twinlens.inputs.spec import TextSpec
+from twinlens.system.allocator import release_free_memory
+from twinlens.wire.errors import Code, ServiceError
 
 # No vocabulary has a longer token, so this many characters for each position fill the context.
 _CHARS_PER_TOKEN = 32

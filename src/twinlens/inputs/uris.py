@@ -5,7 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 import pybase64
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 
 def is_data_uri(uri: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 # Raise this when anything stored changes in layout or meaning.
 FORMAT = "v1"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.model.spec import TextSpec
+from twinlens.inputs.spec import TextSpec
 
 TOKEN_TABLE = "tokens.npy"
 

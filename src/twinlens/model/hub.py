@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from twinlens.errors import Code, ServiceError
 from twinlens.model import cache
 from twinlens.model.failure import as_setup_error
+from twinlens.wire.errors import Code, ServiceError
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,13 @@ import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from twinlens.inputs.spec import ImageSpec, Resize, TextSpec
 from twinlens.model import cache, hub
 from twinlens.model.failure import as_setup_error
 from twinlens.model.model import Model
 from twinlens.model.names import find_repository
 from twinlens.model.readers import Layout, find_layout
-from twinlens.model.spec import ImageSpec, ModelSpec, Resize, TextSpec
+from twinlens.model.spec import ModelSpec
 
 
 def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> Model:

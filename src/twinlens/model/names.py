@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 _OWNER = "immich-app/"
 _LAION_400M = ("laion400m_e31", "laion400m_e32")

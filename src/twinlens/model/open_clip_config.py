@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from twinlens.model.spec import ImageSpec, Resize, TextSpec
+from twinlens.inputs.spec import ImageSpec, Resize, TextSpec
 
 # open_clip's defaults, which are OpenAI's.
 _PREPROCESS: dict[str, Any] = {

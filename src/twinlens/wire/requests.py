@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from twinlens.errors import Code, ServiceError
-from twinlens.wire import Doc, Request
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
 
 # Parameters of a request.
 DROP_IMAGE_CONTENT = "drop_image_content"

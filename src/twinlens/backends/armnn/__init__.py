@@ -13,9 +13,9 @@ from twinlens.backends.armnn.gpu import with_stored_work
 from twinlens.backends.armnn.network import Network, Settings
 from twinlens.backends.armnn.runtime import RUNTIME, Tuning
 from twinlens.backends.base import Backend, Placement
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.spec import Precision, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 GPU = "GpuAcc"
 # On a CPU without fp16 arithmetic, CpuAcc would quietly compute in fp32.

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twinlens.backends.armnn import shim
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 
 def find_libraries(prefix: Path) -> Path:

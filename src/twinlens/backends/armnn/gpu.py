@@ -10,8 +10,8 @@ import numpy as np
 from twinlens.backends.armnn import opencl, shim
 from twinlens.backends.armnn.network import Network, Settings, new_file
 from twinlens.backends.armnn.runtime import Tuning
-from twinlens.errors import Code, ServiceError
 from twinlens.model import cache
+from twinlens.wire.errors import Code, ServiceError
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from twinlens.backends.armnn import shim
 from twinlens.backends.armnn.runtime import RUNTIME, Tuning
 from twinlens.backends.precompiled import Tensor
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 DTYPES = {"Float32": "float32", "Float16": "float16", "Signed32": "int32", "Signed64": "int64"}
 

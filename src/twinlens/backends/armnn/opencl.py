@@ -4,7 +4,7 @@ import ctypes
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 # The names that Arm's Compute Library tries, in its order.
 LIBRARIES = ("libOpenCL.so", "libGLES_mali.so", "libmali.so")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinlens.backends.armnn import shim
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 SOURCE = Path(__file__).with_name("shim.cpp")
 BUILD_COMMAND = "python -m twinlens.backends.armnn.build"

@@ -11,9 +11,9 @@ from twinlens.backends.base import Backend, Placement
 from twinlens.backends.rknn import driver, socs
 from twinlens.backends.rknn.inputs import Metadata, fits, input_makers
 from twinlens.backends.rknn.pool import Pool
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.spec import TOWER_FOLDERS, Precision, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 
 def check(device: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.precompiled import Tensor
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 LIBRARY = "librknnrt.so"
 # Without this flag the library raises the whole process to nice -19.

@@ -11,9 +11,9 @@ import numpy as np
 from twinlens.backends.rknn import binary_name, socs
 from twinlens.backends.rknn.inputs import CUSTOM_STRING, Metadata, input_makers
 from twinlens.backends.rknn.lowering import write_lowered
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.spec import TOWERS, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 log = logging.getLogger(__name__)
 

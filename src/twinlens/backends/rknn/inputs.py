@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.precompiled import Tensor, lay_out, mismatch, normalise, takes_images
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Tower
+from twinlens.wire.errors import Code, ServiceError
 
 # Raise this when the meaning of an exported model's inputs changes.
 FORMAT = 1

@@ -8,10 +8,10 @@ import onnx
 
 from twinlens.backends.precompiled import Tensor
 from twinlens.backends.rknn.inputs import IS_TOKEN
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.graph import Graph, attribute, dimensions, port
 from twinlens.model.spec import Tower
+from twinlens.wire.errors import Code, ServiceError
 
 OPSET = 19
 

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from twinlens.backends.rknn.driver import Context
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 Result = TypeVar("Result")
 

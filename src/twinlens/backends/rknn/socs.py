@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from twinlens.errors import Code, ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 NPU_CORES = {"rk3562": 1, "rk3566": 1, "rk3568": 1, "rk3576": 2, "rk3588": 3}
 DEVICE_TREE = Path("/proc/device-tree/compatible")

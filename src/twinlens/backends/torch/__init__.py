@@ -2,11 +2,11 @@
 
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.graphs import own_options
-from twinlens.errors import Code, ServiceError
 from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
 from twinlens.model.libraries import INSTALL, library_of
 from twinlens.model.spec import Precision, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 
 def check(device: str) -> None:

@@ -16,13 +16,13 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from twinlens import probes
-from twinlens.errors import Code, ServiceError
 from twinlens.gateway.http import embeddings, openapi, post, ranking
 from twinlens.gateway.http.bodies import Body, Intake
 from twinlens.gateway.http.gate import Gate
 from twinlens.gateway.http.replies import RETRY_SOON, Refusal, json_reply
 from twinlens.gateway.service import Service
-from twinlens.wire import RANK
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import RANK
 
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
 _MEDIA_TYPES = {

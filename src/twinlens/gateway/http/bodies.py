@@ -14,11 +14,11 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from twinlens.errors import Code, ServiceError
-from twinlens.gateway.budget import Budget
 from twinlens.gateway.guard import check_size
 from twinlens.gateway.http.replies import Refusal
-from twinlens.settings import Settings
+from twinlens.pipeline.settings import Settings
+from twinlens.system.budget import Budget
+from twinlens.wire.errors import Code, ServiceError
 
 # The HTTP server buffers this much for each connection anyway, so a search phrase never waits for room.
 _SMALL_BYTES = 64 * 1024

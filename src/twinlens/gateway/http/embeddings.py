@@ -3,14 +3,14 @@
 import base64
 from typing import Literal
 
-from twinlens.errors import Code, ServiceError
 from twinlens.gateway.http.bodies import Body
 from twinlens.gateway.http.items import Items, ModelRequest, raise_if_failed, start_request, to_docs
 from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.service import Service
 from twinlens.model.spec import Tower
-from twinlens.wire import ENCODE
 from twinlens.wire.arrays import read_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import ENCODE
 from twinlens.wire.requests import add_docs, docs_of, read_results, was_cut
 
 

@@ -7,13 +7,13 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from twinlens import metrics
-from twinlens.auth import check_key
-from twinlens.errors import Code, ServiceError
 from twinlens.gateway.http.replies import error_reply
 from twinlens.gateway.service import Service
-from twinlens.logs import as_service_error
-from twinlens.wire import FINGERPRINT_KEY
+from twinlens.runtime.auth import check_key
+from twinlens.system import metrics
+from twinlens.system.logs import as_service_error
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import FINGERPRINT_KEY
 
 _BROWSER_RULES = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from twinlens.errors import Code, ServiceError
 from twinlens.gateway.guard import check_count
 from twinlens.gateway.http.bodies import Upload
 from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.service import Service
 from twinlens.inputs.uris import decode_data_uri, is_data_uri
 from twinlens.model.spec import Tower
-from twinlens.wire import Doc, Request
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import DROP_IMAGE_CONTENT, ITEM_ERRORS, error_of, new_request
 
 # Browsers label a HEIC file application/octet-stream, and a sentence may begin with "data:".

@@ -15,15 +15,15 @@ from google.protobuf import json_format
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
-from twinlens.errors import Code, ServiceError
 from twinlens.gateway.guard import check_count, check_level, parse_within_limits
 from twinlens.gateway.http.bodies import Body
 from twinlens.gateway.http.items import well_formed
 from twinlens.gateway.http.replies import Refusal, Shape
 from twinlens.gateway.service import Service
 from twinlens.inputs.uris import decode_data_uri
-from twinlens.wire import ENCODE, Doc, Request
 from twinlens.wire.arrays import read_array, write_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import ENCODE, Doc, Request
 from twinlens.wire.requests import docs_of, new_request
 
 _NESTED = ("chunks", "matches")

@@ -6,7 +6,6 @@ from typing import Any, NotRequired
 from pydantic import PositiveInt
 from typing_extensions import TypedDict
 
-from twinlens.errors import Code
 from twinlens.gateway.http.bodies import Body, Upload
 from twinlens.gateway.http.items import (
     Item,
@@ -19,7 +18,8 @@ from twinlens.gateway.http.items import (
 )
 from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.service import Service
-from twinlens.wire import RANK, Doc
+from twinlens.wire.errors import Code
+from twinlens.wire.messages import RANK, Doc
 from twinlens.wire.requests import SCORE_NAMES, add_docs, docs_of, error_of, was_cut
 
 

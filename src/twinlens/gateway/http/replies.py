@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from twinlens.errors import Code, ServiceError, Status
+from twinlens.wire.errors import Code, ServiceError, Status
 
 RETRY_SOON = {"Retry-After": "1"}
 

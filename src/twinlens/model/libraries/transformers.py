@@ -16,11 +16,12 @@ import transformers
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from twinlens.inputs.spec import TextSpec
 from twinlens.model.graph import Graph
 from twinlens.model.libraries import load_library, only_tensors
 from twinlens.model.libraries.tracing import trace
 from twinlens.model.readers import Reader, huggingface
-from twinlens.model.spec import ModelSpec, TextSpec, Tower
+from twinlens.model.spec import ModelSpec, Tower
 
 _BUILT_FAMILIES = ("clip", "siglip")
 _PUNCTUATION = f"[{re.escape(string.punctuation)}]"

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
-from twinlens.errors import Code, ServiceError
 from twinlens.model.spec import ModelSpec, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 if TYPE_CHECKING:
     from twinlens.model.graph import Graph

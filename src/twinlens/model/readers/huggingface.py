@@ -10,8 +10,9 @@ import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
 import numpy as np
 from safetensors import safe_open
 
+from twinlens.inputs.spec import ImageSpec, TextSpec
 from twinlens.model.graph import Graph
-from twinlens.model.spec import ImageSpec, ModelSpec, TextSpec, Tower
+from twinlens.model.spec import ModelSpec, Tower
 from twinlens.model.towers import ACTIVATIONS, Architecture, Array, TowerBuilder
 
 # A config leaves out whatever equals transformers' default.

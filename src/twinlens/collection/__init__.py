@@ -1,0 +1,1 @@
+"""Folders and lists in, saved vectors out."""

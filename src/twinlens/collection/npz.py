@@ -1,0 +1,151 @@
+"""Saved vectors: an .npz file that NumPy opens without pickle, read and written here in flat memory."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import DTypeLike, NDArray
+
+from twinlens.wire.errors import Code, ServiceError
+
+FORMAT_VERSION = 1
+SUFFIX = ".npz"
+# Of the folder that holds the work of an unfinished run.
+UNFINISHED_SUFFIX = ".partial"
+VECTOR_TYPE = np.dtype("<f4")
+_BLOCK_BYTES = 1 << 15
+
+
+class Entry(NamedTuple):
+    """What a vector stands for."""
+
+    name: str
+    # Absolute for an image, and empty for a text.
+    path: str
+    # Changes whenever the file or the text does.
+    stamp: str
+
+    @property
+    def key(self) -> str:
+        return self.path or self.stamp
+
+
+class Origin(NamedTuple):
+    """The model that made the vectors."""
+
+    model: str
+    fingerprint: str
+    dimensions: int
+
+    def require(self, other: "Origin", holder: Path) -> None:
+        if other.fingerprint != self.fingerprint:
+            raise ServiceError(
+                Code.INVALID,
+                f"{holder} holds vectors of {self.model} (fingerprint {self.fingerprint}), which cannot be "
+                f"compared with those of {other.model} ({other.fingerprint}): use that model, or another file",
+            )
+
+
+class Column(NamedTuple):
+    longest: int
+    values: Iterable[str]
+
+
+COLUMNS = tuple(f"{field}s" for field in Entry._fields)
+_ARRAYS = {"format_version", "model", "fingerprint", "vectors", *COLUMNS}
+
+
+class Saved:
+    """A file that `write` made."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading(), zipfile.ZipFile(path) as archive:
+            arrays = {name.removesuffix(".npy") for name in archive.namelist()}
+            if "format_version" in arrays and (version := self._value("format_version")) > FORMAT_VERSION:
+                raise ServiceError(
+                    Code.INVALID,
+                    f"{path} has format {version}, and this twinlens reads up to {FORMAT_VERSION}: upgrade twinlens",
+                )
+            if not arrays >= _ARRAYS:
+                raise ValueError
+            # Arrays that the user has added.
+            self.extras = sorted(arrays - _ARRAYS)
+            with self._array("vectors") as (_, (self.count, dimensions), _):
+                self.origin = Origin(self._value("model"), self._value("fingerprint"), dimensions)
+
+    def entries(self) -> Iterator[Entry]:
+        with self._reading():
+            for values in zip(*map(self._rows, COLUMNS), strict=True):
+                yield Entry(*map(str, values))
+
+    def vectors(self) -> Iterator[NDArray[np.float32]]:
+        with self._reading():
+            yield from self._rows("vectors")
+
+    def _value(self, name: str) -> Any:
+        with self._array(name) as (file, _, dtype):
+            return np.frombuffer(file.read(), dtype).item()
+
+    def _rows(self, name: str) -> Iterator[Any]:
+        with self._array(name) as (file, shape, dtype):
+            if shape[:1] != (self.count,):
+                raise ValueError
+            row = np.dtype((dtype, shape[1:]))
+            while block := file.read(max(1, _BLOCK_BYTES // row.itemsize) * row.itemsize):
+                yield from np.frombuffer(block, row)
+
+    @contextmanager
+    def _array(self, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype[Any]]]:
+        with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as file:
+            npy.read_magic(file)
+            shape, column_major, dtype = npy.read_array_header_1_0(file)
+            if column_major:
+                raise ValueError
+            yield file, shape, dtype
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise ValueError
+            yield
+        except OSError as error:
+            raise ServiceError(Code.INVALID, f"cannot read {self.path}: {error.strerror}") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError):
+            raise ServiceError(
+                Code.INVALID,
+                f"{self.path} is not an output of `twinlens embed`, or is damaged; it is left as it is",
+            ) from None
+
+
+def write(
+    file: IO[bytes], origin: Origin, count: int, vectors: Iterable[bytes], columns: Mapping[str, Column]
+) -> None:
+    values = {"format_version": FORMAT_VERSION, "model": origin.model, "fingerprint": origin.fingerprint}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, value in values.items():
+            array = np.array(value)
+            _write_array(archive, name, array.dtype, (), [array.tobytes()])
+        _write_array(archive, "vectors", VECTOR_TYPE, (count, origin.dimensions), vectors)
+        # NumPy pads every string to the longest, at four bytes a character.
+        archive.compression, archive.compresslevel = zipfile.ZIP_DEFLATED, 1
+        for name, column in columns.items():
+            dtype = np.dtype(f"<U{max(1, column.longest)}")
+            rows = (np.array(value, dtype).tobytes() for value in column.values)
+            _write_array(archive, name, dtype, (count,), rows)
+
+
+def _write_array(
+    archive: zipfile.ZipFile, name: str, dtype: DTypeLike, shape: tuple[int, ...], rows: Iterable[bytes]
+) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+        npy.write_array_header_1_0(
+            file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        )
+        file.writelines(rows)

@@ -1,0 +1,135 @@
+"""Pixels and token ids to unit vectors, on one device."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinlens.backends import Backend, BackendSpec, Placement, load_runtime
+from twinlens.model import Model
+from twinlens.model.failure import as_setup_error
+from twinlens.model.feed import text_lengths
+from twinlens.model.spec import TOWERS, Precision, Tower
+from twinlens.wire.errors import Code, ServiceError
+
+# No vector that is served may lie further than this cosine from fp32.
+LEAST_AGREEMENT = 0.99
+_LENGTH_CLASSES = (16, 32)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A back end, and each tower's precision on it."""
+
+    backend: BackendSpec
+    precisions: Mapping[Tower, Precision]
+    # Which of the runtime's ways to run that precision.
+    variants: Mapping[Tower, str] = field(default_factory=dict)
+
+
+class Encoder:
+    """Safe to call from many threads. No item's vector depends on the others in its batch."""
+
+    def __init__(self, model: Model, backends: Mapping[Tower, Backend]) -> None:
+        self._model = model
+        self._backends = dict(backends)
+
+    @classmethod
+    def open(
+        cls,
+        model: Model,
+        choice: Choice,
+        *,
+        threads: int,
+        towers: tuple[Tower, ...] = TOWERS,
+        options: Mapping[str, str] | None = None,
+        trial: bool = False,
+    ) -> Self:
+        """Open the towers, warm them up, and refuse to go on unless they give the reference vectors."""
+        with ExitStack() as opened, as_setup_error(f"{choice.backend} cannot run {model.spec.name}"):
+            runtime, device = load_runtime(choice.backend.runtime), choice.backend.device
+            runtime.check(device)
+            backends = {}
+            for tower in towers:
+                precision, variant = choice.precisions[tower], choice.variants.get(tower, "")
+                placement = Placement(device, precision, threads, options or {}, trial, variant)
+                backends[tower] = runtime.open_backend(model, tower, placement)
+                opened.callback(backends[tower].close)
+            encoder = cls(model, backends)
+            for tower in towers:
+                encoder._verify(tower)
+            opened.pop_all()
+        return encoder
+
+    @property
+    def description(self) -> str:
+        descriptions = {tower: backend.description for tower, backend in self._backends.items()}
+        if len(set(descriptions.values())) == 1:
+            return descriptions.popitem()[1]
+        return ", ".join(f"{description} for {tower}s" for tower, description in descriptions.items())
+
+    @property
+    def concurrency(self) -> int:
+        """How many calls of `encode`, over both towers, are worth running at once."""
+        return max(backend.concurrency for backend in self._backends.values())
+
+    def batch_size(self, tower: Tower) -> int:
+        """The batch that gives the most throughput. Larger ones are cut."""
+        return self._backend(tower).batch_sizes[-1]
+
+    def encode(self, tower: Tower, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
+        """Turn uint8 [n, size, size, 3] pixels or int32 [n, context_length] ids into [n, dimensions].
+
+        `alone` says that nothing as urgent is waiting, so the call may take the whole device.
+        """
+        backend = self._backend(tower)
+        vectors = np.empty((len(batch), self._model.spec.dimensions), np.float32)
+        for piece in self._pieces(tower, batch):
+            size = next(size for size in backend.batch_sizes if size >= len(piece))
+            vectors[piece] = backend.run(batch[np.resize(piece, size)], alone=alone)[: len(piece)]
+
+        norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not (np.isfinite(norms) & (norms > 0)).all():
+            raise ServiceError(
+                Code.UNAVAILABLE, f"{backend.description} gave a vector that is zero or not finite"
+            )
+        return vectors / norms
+
+    def close(self) -> None:
+        while self._backends:
+            self._backends.popitem()[1].close()
+
+    def _backend(self, tower: Tower) -> Backend:
+        if tower not in self._backends:
+            raise ServiceError(Code.INVALID, f"the {tower} tower is not loaded")
+        return self._backends[tower]
+
+    def _pieces(self, tower: Tower, batch: NDArray[Any]) -> Iterator[NDArray[np.intp]]:
+        """The items of each call. A call runs as far as its longest text, so like lengths go together."""
+        text, largest = self._model.spec.text, self.batch_size(tower)
+        groups = [np.arange(len(batch))]
+        if tower == "text" and text.trimmable:
+            lengths = text_lengths(batch, text)
+            order = np.argsort(lengths, kind="stable")
+            groups = np.split(order, np.searchsorted(lengths[order], _LENGTH_CLASSES, side="right"))
+        for group in groups:
+            for start in range(0, len(group), largest):
+                yield group[start : start + largest]
+
+    def _verify(self, tower: Tower) -> None:
+        """A back end may have one path for a lone call and another for a busy device: run both."""
+        reference, description = self._model.reference(tower), self._backends[tower].description
+        for index, alone in enumerate((False, True)):
+            try:
+                vector = self.encode(tower, reference.inputs[index : index + 1], alone=alone)[0]
+            except ServiceError as error:
+                raise ServiceError(Code.SETUP, f"{error}; choose another precision or back end") from error
+            if (cosine := vector @ reference.vectors[index]) < LEAST_AGREEMENT:
+                raise ServiceError(
+                    Code.SETUP,
+                    f"{description} disagrees with the model's reference {tower} vectors "
+                    f"(cosine {cosine:.4f}); choose another precision or back end",
+                )

@@ -1,0 +1,1 @@
+"""The stages, the topology as data, and a request's way through them."""

@@ -1,0 +1,125 @@
+"""The replicas of one stage: which of them gets a call, and what happens when it is lost."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from twinlens.runtime.ports import join_address
+from twinlens.runtime.replica import Metadata, Replica
+from twinlens.system import metrics
+from twinlens.wire.errors import Code, ServiceError
+
+_LOOKUP_SECONDS = 1.0
+
+
+class CallLost(ServiceError):
+    """Every replica that took the call stopped while it had it, perhaps because of it."""
+
+
+class Pool:
+    def __init__(self, name: str, targets: Sequence[str], metadata: Metadata, restart_wait: float) -> None:
+        """Each target is host:port, and each address of the host is a replica."""
+        self.name = name
+        # Those that a user's executor adds. They are remembered while it restarts.
+        self.endpoints: set[str] = set()
+        self._targets = targets
+        self._metadata = metadata
+        self._restart_wait = restart_wait
+        self._replicas: dict[str, Replica] = {}
+        self._has_ready = asyncio.Event()
+        self._follower = asyncio.create_task(self._follow())
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self._replicas.values() if replica.status is not None]
+
+    @property
+    def complete(self) -> bool:
+        return len(self.ready) >= len(self._targets)
+
+    @property
+    def problem(self) -> str:
+        cause = next((replica.problem for replica in self._replicas.values()), "none was found")
+        return f"no {self.name} replica is ready: {cause}"
+
+    def spread(self, kind: str) -> float:
+        """How many times slower the slowest replica is than the fastest."""
+        timings = [seconds for replica in self.ready if (seconds := replica.seconds_per_item(kind))]
+        return max(timings) / min(timings) if timings else 1.0
+
+    async def wait_ready(self) -> list[Replica]:
+        if not self.ready:
+            try:
+                async with asyncio.timeout(self._restart_wait):
+                    while not self.ready:
+                        await self._has_ready.wait()
+            except TimeoutError:
+                raise ServiceError(Code.UNAVAILABLE, self.problem) from None
+        return self.ready
+
+    async def call(self, request: bytes, kind: str, items: int, attempts: int) -> bytes:
+        while True:
+            replica = _soonest(await self.wait_ready(), kind, items)
+            try:
+                return await replica.call(request, kind, items)
+            except ServiceError as error:
+                if error.code is not Code.UNAVAILABLE:
+                    raise
+                replica.set_down(error.message)
+                metrics.RETRIES.labels(self.name).inc()
+                attempts -= 1
+                if not attempts:
+                    raise CallLost(
+                        Code.UNAVAILABLE, f"{self.name} stopped each time it had this input"
+                    ) from None
+
+    async def close(self) -> None:
+        self._follower.cancel()
+        await asyncio.gather(*(replica.close() for replica in self._replicas.values()))
+
+    def _changed(self) -> None:
+        metrics.READY_REPLICAS.labels(self.name).set(len(self.ready))
+        self.endpoints.update(*(replica.status["endpoints"] for replica in self.ready if replica.status))
+        if self.ready:
+            self._has_ready.set()
+        else:
+            self._has_ready.clear()
+
+    async def _follow(self) -> None:
+        while True:
+            found = [address for target in self._targets for address in await _addresses(target)]
+            for address in found:
+                if address not in self._replicas:
+                    self._replicas[address] = Replica(self.name, address, self._metadata, self._changed)
+            # Only the replica's own silence removes it, so that a failed look-up costs nothing.
+            for address, replica in list(self._replicas.items()):
+                if address not in found and replica.status is None and not replica.items_in_flight:
+                    await self._replicas.pop(address).close()
+            await asyncio.sleep(_LOOKUP_SECONDS)
+
+
+def _soonest(replicas: list[Replica], kind: str, items: int) -> Replica:
+    """The replica expected to finish first. One with no recent timing is tried with one call at a time."""
+    timings = {replica: replica.seconds_per_item(kind) for replica in replicas}
+    fastest = min(filter(None, timings.values()), default=1.0)
+
+    def order(replica: Replica) -> tuple[bool, float, bool]:
+        seconds, queued = timings[replica], replica.items_in_flight
+        on_trial = seconds is None and queued > 0
+        return on_trial, (queued + items) * (seconds or fastest), seconds is not None
+
+    return min(replicas, key=order)
+
+
+async def _addresses(target: str) -> list[str]:
+    host, _, port = target.rpartition(":")
+    with suppress(ValueError):
+        ipaddress.ip_address(host.strip("[]"))
+        return [target]
+    try:
+        found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    return [join_address(str(ip), int(port)) for *_, (ip, *_) in found]

@@ -1,0 +1,106 @@
+"""One replica of a stage, as the gateway sees it."""
+
+import asyncio
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import grpc
+
+from twinlens.runtime.lines import Lines
+from twinlens.system.logs import log
+from twinlens.wire.messages import METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
+from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
+
+Metadata = tuple[tuple[str, str], ...]
+
+# A replica reports every second. After this long without a report, its calls go elsewhere.
+_SILENCE_SECONDS = 5.0
+_RECONNECT_SECONDS = 0.05
+# A replica that looked slow gets no work, and so no new timing, unless the old one expires.
+_TIMING_LIFETIME_SECONDS = 10.0
+
+
+def open_channel(address: str) -> Any:
+    return grpc.aio.insecure_channel(address, (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)))
+
+
+async def read_metrics(channel: Any, metadata: Metadata) -> bytes:
+    """Nothing, from a process that does not answer."""
+    try:
+        return await channel.unary_unary(METRICS_METHOD)(b"", metadata=metadata, timeout=2)
+    except grpc.aio.AioRpcError:
+        return b""
+
+
+class Replica:
+    def __init__(self, stage: str, address: str, metadata: Metadata, on_change: Callable[[], None]) -> None:
+        self.address = address
+        # The replica's latest report, or None while it takes no work.
+        self.status: dict[str, Any] | None = None
+        self.problem = "it has not started"
+        self.items_in_flight = 0
+        self._stage = stage
+        self._metadata = metadata
+        self._on_change = on_change
+        self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
+        self._channel = open_channel(address)
+        self._lines = Lines(partial(self._channel.stream_stream(UNARY_METHOD), metadata=metadata))
+        self._watcher = asyncio.create_task(self._watch())
+
+    def seconds_per_item(self, kind: str) -> float | None:
+        seconds, measured = self._timings[kind]
+        return seconds if time.monotonic() - measured < _TIMING_LIFETIME_SECONDS else None
+
+    async def call(self, request: bytes, kind: str, items: int) -> bytes:
+        self.items_in_flight += items
+        queued, started = self.items_in_flight, time.monotonic()
+        try:
+            reply = await self._lines.call(request)
+        finally:
+            self.items_in_flight -= items
+        now = time.monotonic()
+        seconds = (now - started) / queued
+        self._timings[kind] = (0.7 * (self.seconds_per_item(kind) or seconds) + 0.3 * seconds, now)
+        return reply
+
+    async def metrics(self) -> bytes:
+        return await read_metrics(self._channel, self._metadata)
+
+    def set_down(self, problem: str) -> None:
+        """Send it no more work until its next report."""
+        if self.status is not None:
+            log.warning("%s at %s takes no work: %s", self._stage, self.address, problem)
+        self.status, self.problem = None, problem
+        self._lines.keep(False)
+        self._on_change()
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        self._lines.abandon()
+        await self._channel.close()
+
+    async def _watch(self) -> None:
+        while True:
+            reports = self._channel.unary_stream(WATCH_METHOD)(b"", metadata=self._metadata)
+            try:
+                while report := await asyncio.wait_for(reports.read(), _SILENCE_SECONDS):
+                    status = json.loads(report)
+                    # A cluster can give a departed pod's address to another stage while DNS still lists it.
+                    if status["name"].partition("/")[0] != self._stage:
+                        self.set_down(f"its address now belongs to {status['name']}")
+                        continue
+                    self.status = status
+                    self._lines.keep(True)
+                    self._on_change()
+                # It finishes the calls that it has.
+                self.set_down("it is shutting down")
+            except TimeoutError:
+                self.set_down("it has stopped answering")
+                self._lines.abandon()
+            except grpc.aio.AioRpcError as failure:
+                self.set_down(from_rpc_error(failure).message)
+            await asyncio.sleep(_RECONNECT_SECONDS)

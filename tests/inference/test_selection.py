@@ -1,0 +1,136 @@
+import errno
+import os
+import pickle
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from twinlens.inference import encoder, selection
+from twinlens.inference.encoder import Encoder
+from twinlens.inference.selection import choose
+from twinlens.model import cache, load_model
+from twinlens.wire.errors import Code, ServiceError
+
+
+@pytest.fixture
+def model(tiny_siglip2, tmp_path):
+    return load_model(str(tiny_siglip2), tmp_path)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """A runtime on a made-up clock. `ways` has each precision's seconds and cosine, or a pair for a tower."""
+    state = SimpleNamespace(ways={}, now=0.0, opened=0)
+
+    def open_backend(model, tower, placement):
+        state.opened += 1
+        seconds, cosine = state.ways.get((placement.precision, tower)) or state.ways[placement.precision]
+        inputs, vectors = model.reference(tower)
+
+        def run(batch, alone=False):
+            state.now += seconds
+            exact = vectors[[np.array_equal(item, batch[0]) for item in inputs]][0]
+            across = np.roll(exact, 1) - (np.roll(exact, 1) @ exact) * exact
+            return (cosine * exact + np.sqrt(1 - cosine**2) * across / np.linalg.norm(across))[None]
+
+        return SimpleNamespace(description="fake", batch_sizes=(1,), concurrency=1, run=run, close=list)
+
+    def precisions(_):
+        return tuple(way for way in state.ways if isinstance(way, str))
+
+    runtime = SimpleNamespace(check=str, precisions=precisions, open_backend=open_backend)
+    for module in (selection, encoder):
+        monkeypatch.setattr(module, "load_runtime", lambda _: runtime)
+    monkeypatch.setattr(selection, "time", SimpleNamespace(process_time=lambda: state.now, perf_counter=None))
+    return state
+
+
+@pytest.mark.parametrize(
+    ("int8", "expected"),
+    [
+        ((1, 0.9993), "int8"),
+        ((1, 0.998), "bf16"),
+        ((1, 0.5), "bf16"),
+        ((3, 1), "bf16"),
+        ((1.99, 0.9993), "bf16"),
+    ],
+    ids=["faster", "strays", "broken", "slower", "barely faster"],
+)
+def test_auto_takes_the_fastest_that_agrees(int8, expected, device, model):
+    device.ways = {"fp32": (4, 1), "bf16": (2, 0.9999), "int8": int8}
+    assert choose(model, "openvino", threads=2).precisions == {"image": expected, "text": expected}
+
+
+def test_each_tower_has_its_own_precision(device, model):
+    device.ways = {"fp32": (4, 1), "int8": (1, 0.9995), ("int8", "image"): (1, 0.995)}
+    assert choose(model, "openvino", threads=2).precisions == {"image": "fp32", "text": "int8"}
+
+
+def test_a_pinned_precision_may_stray_but_not_past_the_least_agreement(device, model):
+    device.ways = {"fp32": (4, 1), "bf16": (2, 0.995), "int8": (1, 0.98)}
+    assert choose(model, "openvino", "bf16", threads=2).precisions["image"] == "bf16"
+    with pytest.raises(ServiceError, match="disagrees"):
+        choose(model, "openvino", "int8", threads=2)
+
+
+def test_the_choice_is_remembered_for_this_machine_only(device, model, monkeypatch):
+    device.ways = {"fp32": (4, 1), "int8": (1, 0.9995)}
+    first = choose(model, "openvino", threads=2)
+    device.ways["int8"], device.opened = (9, 1), 0
+    assert choose(model, "openvino", threads=2) == first == pickle.loads(pickle.dumps(first))
+    assert device.opened == 0
+    assert choose(model, "openvino", threads=2, towers=("text",)).precisions == {"text": "int8"}
+
+    monkeypatch.setattr(selection, "describe_machine", lambda _: ["another"])
+    assert choose(model, "openvino", threads=2).precisions["image"] == "fp32"
+
+
+def test_auto_finds_a_real_back_end(tiny_clip, cache_dir):
+    model = load_model(str(tiny_clip), cache_dir)
+    inputs, expected = model.reference("text")
+    with closing(Encoder.open(model, choose(model, threads=2), threads=2)) as opened:
+        assert (opened.encode("text", inputs) * expected).sum(1).mean() >= 0.999
+
+
+def break_writes(monkeypatch, code):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(cache.Path, "write_text", fail)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_read_only_cache_serves_with_what_is_built(backend, model, monkeypatch):
+    break_writes(monkeypatch, errno.EROFS)
+    monkeypatch.setattr(cache, "is_writable", lambda _: False)
+    choice = choose(model, backend, threads=2)
+    assert "int8" not in choice.precisions.values()
+    Encoder.open(model, choice, threads=2).close()
+    assert not (model.folder / "choices").exists()
+
+
+def test_a_full_disk_is_an_error_and_not_a_slower_choice(model, monkeypatch):
+    break_writes(monkeypatch, errno.ENOSPC)
+    with pytest.raises(ServiceError, match="No space left on device"):
+        choose(model, "onnxruntime", threads=2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "options", "cause"),
+    [
+        ("onnxruntime:cuda:99", "auto", {}, "onnxruntime:cuda:99 cannot be used.*onnxruntime-gpu"),
+        ("onnxruntime:tensorrt:99", "fp16", {}, "cannot be used.*TensorRT"),
+        ("openvino:GPU.99", "auto", {}, "finds only CPU"),
+        ("openvino:NPU.99", "fp16", {}, "finds only CPU"),
+        ("onnxruntime:cpu", "bf16", {}, "does not run bf16 here: use auto, fp32, int8"),
+        ("onnxruntime:cpu", "fp32", {"onnxruntime.speed": "1"}, "remove speed"),
+        ("openvino:CPU", "fp32", {"openvino.SPEED": "1"}, "SPEED"),
+    ],
+)
+def test_what_is_pinned_but_missing_is_one_line(backend, precision, options, cause, tiny_clip, cache_dir):
+    with pytest.raises(ServiceError, match=cause) as raised:
+        choose(load_model(str(tiny_clip), cache_dir), backend, precision, threads=1, options=options)
+    assert raised.value.code == Code.SETUP
+    assert "\n" not in raised.value.message
