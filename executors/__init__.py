@@ -1,6 +1,6 @@
 """The Flow's four stages, as Jina executors."""
 
-import twinlens.wire.messages  # noqa: F401  (imports Jina without its side effects)
+import twinlens.runtime.quiet_jina  # noqa: F401  (imports Jina without its side effects)
 from twinlens.executors.base import Stage
 from twinlens.executors.encode import Encode
 from twinlens.executors.preprocess import Preprocess

@@ -15,7 +15,7 @@ from twinlens.system.cpus import tower_threads
 from twinlens.system.logs import as_service_error
 from twinlens.wire.arrays import read_array, write_array
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import note
+from twinlens.wire.requests import set_tags
 
 
 class Preprocess(Stage):
@@ -49,7 +49,7 @@ class Preprocess(Stage):
     def _tokens(self, item: Doc) -> NDArray[np.int32]:
         """Done on the event loop: it takes less time than a hand-over to a thread."""
         tokens = self._texts.tokenize(item.text)
-        note(item, tokens=tokens.count, truncated=tokens.truncated)
+        set_tags(item, tokens=tokens.count, truncated=tokens.truncated)
         return tokens.ids
 
     async def _pixels(self, item: Doc) -> NDArray[np.uint8]:

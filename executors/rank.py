@@ -14,14 +14,14 @@ from twinlens.wire.requests import (
     ITEM_ERRORS,
     SCORE_NAMES,
     add_docs,
-    clear_notes,
+    clear_tags,
     docs_of,
     error_about,
     error_of,
-    note,
-    note_error,
-    notes,
     parameter,
+    set_tags,
+    tag_error,
+    tags_of,
     write_results,
 )
 from twinlens.wire.scoring import score
@@ -90,12 +90,12 @@ def _copy_vector(item: Doc, doc: Doc) -> None:
 
 def _copy_notes(item: Doc, doc: Doc, *, strict: bool) -> int:
     """Tell the document what befell its item, and return the item's count of tokens."""
-    clear_notes(doc)
+    clear_tags(doc)
     if not item.HasField("embedding") and (error := error_of(item)):
         if strict:
             raise error_about(doc, error.code, error.message)
-        note_error(doc, error)
-    found = notes(item)
+        tag_error(doc, error)
+    found = tags_of(item)
     if found.get("truncated"):
-        note(doc, truncated=True)
+        set_tags(doc, truncated=True)
     return int(found.get("tokens", 0))

@@ -9,7 +9,7 @@ import pytest
 from docarray import Document, DocumentArray
 
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
-from tests.fixtures.servers import picture, png, request_of, send
+from tests.fixtures.servers import as_documents, picture, png, request_of, send
 from twinlens.wire.requests import docs_of, error_of
 
 
@@ -62,7 +62,7 @@ def test_files_come_back_to_their_own_documents(server, client, drop):
     unselected = [Document(blob=blob) for blob in (b"0", png(2), b"1", b"99", png(1))]
     docs = [Document(blob=png(n), chunks=unselected, matches=unselected[::-1]) for n in (1, 2, 1)]
     request = request_of([*docs, Document(blob=b"0")], item_errors=True, drop_image_content=drop)
-    reply = DocumentArray.from_protobuf(send(server.grpc, request).data.docs)
+    reply = as_documents(send(server.grpc, request))
 
     assert [doc.content for doc in reply] == ([None] * 4 if drop else [png(1), png(2), png(1), b"0"])
     assert reply["@c,m"].blobs == DocumentArray(docs)["@c,m"].blobs
@@ -74,7 +74,7 @@ def test_arrays_with_the_same_bytes_and_other_shapes_stay_apart(server, client):
     wide = np.asarray(picture(1))
     arrays = [wide, wide.reshape(64, 32, 3), wide]
     request = request_of([Document(tensor=array) for array in arrays])
-    reply = DocumentArray.from_protobuf(send(server.grpc, request).data.docs)
+    reply = as_documents(send(server.grpc, request))
     for doc, array in zip(reply, arrays, strict=True):
         np.testing.assert_array_equal(doc.tensor, array)
         np.testing.assert_allclose(doc.embedding, client.encode(array), atol=1e-5)
@@ -96,7 +96,7 @@ def test_access_paths(post, name):
 
 def test_a_large_request_is_put_back_in_order(server, client):
     docs = [Document(blob=png(n)) if n % 3 else Document(text=f"text {n}") for n in range(150)]
-    together = DocumentArray.from_protobuf(send(server.grpc, request_of(docs)).data.docs).embeddings
+    together = as_documents(send(server.grpc, request_of(docs))).embeddings
     np.testing.assert_allclose(together, [client.encode(doc) for doc in docs], atol=1e-5)
 
 
@@ -177,7 +177,7 @@ def test_shared_ids_are_refused_unless_the_client_goes_by_position(server, clien
         refusal(server, request_of(docs))[1]
         == "document 'same': another document in the request has the same id"
     )
-    reply = DocumentArray.from_protobuf(send(server.grpc, request_of(docs, item_errors=True)).data.docs)
+    reply = as_documents(send(server.grpc, request_of(docs, item_errors=True)))
     np.testing.assert_allclose(reply.embeddings, client.encode(["cat", "dog"]), atol=1e-5)
 
 
@@ -201,4 +201,4 @@ def test_a_client_cannot_steer_the_stages(server, client):
     request.header.target_executor = "rank"
     (doc,) = docs_of(send(server.grpc, request))
     assert error_of(doc) is None
-    np.testing.assert_allclose(Document.from_protobuf(doc).embedding, client.encode("cat"), atol=1e-6)
+    np.testing.assert_allclose(as_documents(request_of([doc]))[0].embedding, client.encode("cat"), atol=1e-6)

@@ -4,18 +4,21 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.inputs.pictures import SQUASH, grey_jpeg, raw_png, saved, scene
-from twinlens.inputs.images import ImagePreprocessor
+from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
+from twinlens.inputs.limits import HeavyImage
 from twinlens.wire.errors import Code, ServiceError
 
 # Preprocesses standard input, with only so many megabytes more address space than the imports took.
 CAPPED = """
 import resource, sys, psutil
 from twinlens.wire.errors import ServiceError
-from twinlens.inputs.images import ImagePreprocessor
+from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
 from twinlens.inputs.spec import ImageSpec
 
+raise_pillow_limit()
 data = sys.stdin.buffer.read()
 cap = psutil.Process().memory_info().vms + int(sys.argv[1]) * 10**6
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
@@ -26,6 +29,13 @@ except ServiceError as error:
     print(error.code, error)
 """
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_decoder_process(monkeypatch):
+    # A limit that every picture here is over, and that is put back afterwards.
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    raise_pillow_limit()
 
 
 def under_cap(data, megabytes):
@@ -44,6 +54,29 @@ def test_max_pixels(file_format):
     data = saved(scene(100, 64), file_format)
     assert ImagePreprocessor(SQUASH, max_pixels=6400).from_bytes(data).any()
     assert_too_large(ImagePreprocessor(SQUASH, max_pixels=6399).from_bytes, data, "100x64.* 6,399 pixels")
+
+
+def test_decoding_leaves_pillow_s_limit_as_the_program_set_it():
+    Image.MAX_IMAGE_PIXELS = 123_456
+    assert ImagePreprocessor(SQUASH).from_bytes(saved(scene(), "JPEG")).any()
+    assert Image.MAX_IMAGE_PIXELS == 123_456
+
+
+def test_max_pixels_can_be_raised_past_pillow_s_limit():
+    data = grey_jpeg(8, 8).replace(struct.pack(">BHH", 8, 8, 8), struct.pack(">BHH", 8, 30_000, 30_000))
+    assert_too_large(ImagePreprocessor(SQUASH).from_bytes, data, "max_pixels")
+    raise_pillow_limit(900_000_000)
+    with pytest.raises(HeavyImage):
+        ImagePreprocessor(SQUASH, 900_000_000).from_bytes(data, light_only=True)
+
+
+def test_a_heavy_picture_is_known_from_its_header():
+    images = ImagePreprocessor(SQUASH)
+    with pytest.raises(HeavyImage):
+        images.from_bytes(raw_png((8000, 8000), 8, 2, []), light_only=True)
+    assert (images.from_bytes(grey_jpeg(8000, 6000), light_only=True) == 128).all()
+    with pytest.raises(ServiceError, match="max_pixels"):
+        images.from_bytes(raw_png((16_000, 16_000), 8, 2, []), light_only=True)
 
 
 def test_max_pixels_of_an_array():

@@ -4,12 +4,11 @@ import asyncio
 
 import numpy as np
 import pytest
-from docarray import DocumentArray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.fixtures.documents import everything, forests
-from tests.fixtures.servers import request_of
+from tests.fixtures.servers import as_documents, request_of
 from twinlens.executors import Rank, Split
 from twinlens.executors.base import current_settings
 from twinlens.pipeline.access_paths import selected
@@ -35,7 +34,7 @@ def round_trip(tiny_siglip2, cache_dir):
 
     def run(docs, endpoint, path):
         request = request_of(docs, endpoint, access_paths=path, item_errors=True)
-        chosen = {doc.id for doc in DocumentArray.from_protobuf(request.data.docs)[path]}
+        chosen = {doc.id for doc in as_documents(request)[path]}
         asyncio.run(split.process(request))
         texts = [item.text for item in pending(request)]
         assert len(texts) == len(set(texts))

@@ -15,8 +15,8 @@ from twinlens.wire.requests import (
     docs_of,
     error_of,
     new_request,
-    note_error,
     read_capacity,
+    tag_error,
 )
 
 # A request closes at this many bytes, so that it stays far below the server's limit.
@@ -62,7 +62,7 @@ class Batches:
         try:
             doc = to_doc(item)
         except ServiceError as error:
-            note_error(doc := Doc(), error)
+            tag_error(doc := Doc(), error)
         doc.id = str(self._count)
         self._count += 1
         size = doc.ByteSize()
@@ -95,7 +95,7 @@ class Batches:
             if half := len(docs) // 2:
                 self.sent.extendleft([self._send(docs[half:]), self._send(docs[:half])])
                 return None, []
-            note_error(docs[0], error)
+            tag_error(docs[0], error)
             return None, docs
         self._channel.capacity = read_capacity(reply)
         answered = docs_of(reply)

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 from twinlens.runtime.auth import stage_key
 from twinlens.runtime.replica import open_channel, read_metrics
-from twinlens.runtime.rpc_server import RpcServer, write_metrics
+from twinlens.runtime.rpc_server import METRICS_METHOD, RpcServer, write_metrics
 from twinlens.system import metrics
-from twinlens.wire.messages import METRICS_METHOD
 
 
 class Siblings:

@@ -24,7 +24,7 @@ from twinlens.wire.errors import Code, ServiceError
 class Format(NamedTuple):
     name: str
     signature: bytes  # a pattern for the start of the file
-    # Reads the header only. Image.open is not used: its pixel limit belongs to the whole process.
+    # Reads the header only. Image.open would try every reader that the process has registered.
     open: Callable[[io.BytesIO], ImageFile]
     bytes_per_pixel: int  # the measured peak while decoding a usual file
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 import re
-import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +18,7 @@ from twinlens.inputs import jpeg
 from twinlens.inputs.arrays import array_size, array_to_image
 from twinlens.inputs.colour import Colours
 from twinlens.inputs.formats import Format, identify
-from twinlens.inputs.limits import MAX_PIXELS
+from twinlens.inputs.limits import MAX_PIXELS, HeavyImage
 from twinlens.inputs.orientation import Box, read_orientation
 from twinlens.inputs.resample import resample
 from twinlens.inputs.spec import ImageSpec
@@ -33,8 +33,17 @@ _OVERSAMPLING = 4
 _FILTER_REACH = 3
 # The memory that one picture may take to decode, for each pixel of the limit.
 _BYTES_PER_ALLOWED_PIXEL = 6
-# Pictures that take more bytes than this are decoded one at a time.
-_HEAVY = 200_000_000
+# A picture is heavy if decoding it takes more memory than this, or goes through more pixels.
+_HEAVY_BYTES, _HEAVY_PIXELS = 200_000_000, 100_000_000
+
+
+def raise_pillow_limit(max_pixels: int = MAX_PIXELS) -> None:
+    """Keeps Pillow's own limit out of the way of `max_pixels`. Call it only in a process that is ours.
+
+    The limit is process-wide. It is not switched off, since it also guards a file's tiles and later frames.
+    """
+    Image.MAX_IMAGE_PIXELS = max(max_pixels, MAX_PIXELS)
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class ImagePreprocessor:
@@ -45,12 +54,11 @@ class ImagePreprocessor:
         self._short_side = spec.size if spec.resize == "squash" else spec.short_side or spec.size
         self._max_pixels = max_pixels
         self._max_memory = _BYTES_PER_ALLOWED_PIXEL * max(max_pixels, MAX_PIXELS)
-        self._heavy_turn = threading.Lock()
 
-    def from_bytes(self, data: bytes) -> NDArray[np.uint8]:
+    def from_bytes(self, data: bytes, *, light_only: bool = False) -> NDArray[np.uint8]:
+        """With `light_only`, raises `HeavyImage` for a heavy picture, having read only its header."""
         file_format = identify(data)
-        with _explained(file_format):
-            image = file_format.open(io.BytesIO(data))
+        with _explained(file_format), contextlib.closing(file_format.open(io.BytesIO(data))) as image:
             size, drafted, memory = image.size, None, 0
             self._check_size(size)
             if isinstance(image, JpegImageFile):
@@ -59,13 +67,13 @@ class ImagePreprocessor:
             elif isinstance(image, PngImageFile):
                 _scale_colour_key(image)
             memory += image.width * image.height * file_format.bytes_per_pixel
-            with self._room_for(memory, file_format), contextlib.closing(image):
-                if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
-                    image.seek(1)
-                image.load()
-                return (
-                    self._fit(image, size, drafted) if drafted else self._fit(image, image.size, image.size)
-                )
+            self._check_memory(memory, file_format)
+            if light_only and (memory > _HEAVY_BYTES or math.prod(size) > _HEAVY_PIXELS):
+                raise HeavyImage
+            if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
+                image.seek(1)
+            image.load()
+            return self._fit(image, size, drafted) if drafted else self._fit(image, image.size, image.size)
 
     def from_array(self, array: NDArray[Any]) -> NDArray[np.uint8]:
         size = array_size(array)
@@ -82,14 +90,13 @@ class ImagePreprocessor:
             return
         raise ServiceError(Code.TOO_LARGE, f"the image is {width}x{height}, over the limit of {limit}")
 
-    def _room_for(self, memory: int, file_format: Format) -> contextlib.AbstractContextManager[object]:
+    def _check_memory(self, memory: int, file_format: Format) -> None:
         if memory > self._max_memory:
             raise ServiceError(
                 Code.TOO_LARGE,
                 f"the {file_format.name} image would take {memory / 1e6:,.0f} MB to decode, over the limit "
                 f"of {self._max_memory / 1e6:,.0f} MB (which grows with the max_pixels setting)",
             )
-        return self._heavy_turn if memory > _HEAVY else contextlib.nullcontext()
 
     def _fit(
         self, image: Image.Image, full_size: tuple[int, int], extent: tuple[float, float]
@@ -141,11 +148,12 @@ def _explained(file_format: Format) -> Iterator[None]:
     """Decoders fail with any type of exception, and their messages can quote the file."""
     try:
         yield
-    except ServiceError:
+    except (ServiceError, HeavyImage):
         raise
-    except (MemoryError, Image.DecompressionBombError):
+    except (MemoryError, Image.DecompressionBombError) as error:
+        limit = "the free memory" if isinstance(error, MemoryError) else "the max_pixels setting"
         raise ServiceError(
-            Code.TOO_LARGE, f"the {file_format.name} image has too many pixels to decode"
+            Code.TOO_LARGE, f"the {file_format.name} image has too many pixels for {limit}"
         ) from None
     except Exception as error:
         if re.search("truncated|end of file", str(error), re.IGNORECASE):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from twinlens.system import metrics
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import docs_of, note_error
+from twinlens.wire.requests import docs_of, tag_error
 
 ENVELOPE = "request"
 
@@ -30,5 +30,5 @@ def drop_content(item: Doc) -> None:
 
 def fail(item: Doc, error: ServiceError) -> None:
     drop_content(item)
-    note_error(item, error)
+    tag_error(item, error)
     metrics.ERRORS.labels(item.modality or "empty", error.code).inc()

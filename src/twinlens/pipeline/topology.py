@@ -125,7 +125,7 @@ def _check_executors(entries: list[Any]) -> None:
 
 def _jina_pods(entries: list[Any], folder: Path) -> dict[str, list[Namespace]]:
     """Let Jina lay the Flow out. Its own `start` is not used: it asks outside hosts for this machine's address."""
-    import twinlens.wire.messages  # noqa: F401, I001  (imports Jina without its side effects)
+    import twinlens.runtime.quiet_jina  # noqa: F401, I001  (imports Jina without its side effects)
     from jina import Flow, helper
 
     # The keys have been checked. To look for unknown ones, Jina would spend 0.6 s building its whole command line.

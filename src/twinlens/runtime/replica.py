@@ -11,8 +11,9 @@ from typing import Any
 import grpc
 
 from twinlens.runtime.lines import Lines
+from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD
 from twinlens.system.logs import log
-from twinlens.wire.messages import METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
+from twinlens.wire.messages import UNARY_METHOD
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 Metadata = tuple[tuple[str, str], ...]

@@ -13,6 +13,10 @@ from twinlens.system.logs import as_service_error
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.rpc import CODE_KEY
 
+# Between the gateway and a replica.
+WATCH_METHOD = "/twinlens.Replica/Watch"
+METRICS_METHOD = "/twinlens.Replica/Metrics"
+
 # Takes the call's context, and reads and writes its messages through that.
 Handler = Callable[[Any], Awaitable[None]]
 

@@ -23,10 +23,10 @@ from twinlens.executors.base import current_settings
 from twinlens.pipeline.topology import ReplicaPlan
 from twinlens.runtime.auth import check_key, stage_key
 from twinlens.runtime.ports import join_address, listen_on
-from twinlens.runtime.rpc_server import RpcServer, metadata, write_metrics
+from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD, RpcServer, metadata, write_metrics
 from twinlens.system import metrics
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import FINGERPRINT_KEY, METRICS_METHOD, UNARY_METHOD, WATCH_METHOD
+from twinlens.wire.messages import FINGERPRINT_KEY, UNARY_METHOD
 from twinlens.wire.requests import parse_request
 
 _REPORT_SECONDS = 1.0
@@ -102,7 +102,7 @@ class Worker:
             if self._stage:
                 await self._stage.process(request)
             else:
-                request = (await self._handler.handle([DataRequest.from_proto(request)])).proto
+                request = (await self._handler.handle([DataRequest(request.SerializeToString())])).proto
         await context.write(request.SerializeToString())
         return True
 

@@ -100,15 +100,15 @@ def read_capacity(reply: Request) -> Capacity:
     return Capacity(**{name: int(results[name]) for name in Capacity._fields if name in results})
 
 
-def note(doc: Doc, **values: Any) -> None:
+def set_tags(doc: Doc, **values: Any) -> None:
     doc.tags.get_or_create_struct(_OURS).update(values)
 
 
-def notes(doc: Doc) -> dict[str, Any]:
+def tags_of(doc: Doc) -> dict[str, Any]:
     return dict(doc.tags[_OURS].items()) if _OURS in doc.tags.fields else {}
 
 
-def clear_notes(doc: Doc) -> None:
+def clear_tags(doc: Doc) -> None:
     if _OURS in doc.tags.fields:
         del doc.tags[_OURS]
 
@@ -118,14 +118,14 @@ def error_about(doc: Doc, code: Code, cause: str) -> ServiceError:
     return ServiceError(code, f"document {doc.id[:100]!r}: {cause}")
 
 
-def note_error(doc: Doc, error: ServiceError) -> None:
-    note(doc, code=error.code.value, error=error.message)
+def tag_error(doc: Doc, error: ServiceError) -> None:
+    set_tags(doc, code=error.code.value, error=error.message)
 
 
 def error_of(doc: Doc) -> ServiceError | None:
-    found = notes(doc)
+    found = tags_of(doc)
     return ServiceError(Code(found["code"]), found["error"]) if "error" in found else None
 
 
 def was_cut(doc: Doc) -> bool:
-    return notes(doc).get("truncated", False)
+    return tags_of(doc).get("truncated", False)
