@@ -1,7 +1,7 @@
 import pytest
 
 from tests.backends.contract import check_backend
-from twinlens.backends import Placement, load_runtime, parse_backend
+from twinlens.backends import AUTOMATIC, Placement, load_runtime, parse_backend
 from twinlens.model import load_model
 from twinlens.model.spec import TOWERS
 from twinlens.wire.errors import Code, ServiceError
@@ -13,7 +13,7 @@ from twinlens.wire.errors import Code, ServiceError
 @pytest.mark.parametrize("family", ["tiny_siglip2", "tiny_clip"])
 def test_the_contract(family, backend, precision, tower, cache_dir, request):
     model, spec = load_model(str(request.getfixturevalue(family)), cache_dir), parse_backend(backend)
-    opened = load_runtime(spec.runtime).open_backend(model, tower, Placement(spec.device, precision, 2))
+    opened = load_runtime(spec.runtime).open_backend(model, tower, Placement(spec, precision, 2))
     assert opened.description == f"{backend} {precision}"
     check_backend(opened, model, tower, least_cosine=0.9999 if precision == "fp32" else 0.999)
 
@@ -53,7 +53,9 @@ def test_an_unknown_spec_lists_the_known_ones(text, advice):
 def test_a_provider_that_does_not_start_is_not_replaced_by_the_cpu(tiny_siglip2, cache_dir):
     model = load_model(str(tiny_siglip2), cache_dir)
     with pytest.raises(RuntimeError):
-        load_runtime("onnxruntime").open_backend(model, "image", Placement("cuda:99", "fp32", 1))
+        load_runtime("onnxruntime").open_backend(
+            model, "image", Placement(parse_backend("onnxruntime:cuda:99"), "fp32", 1)
+        )
 
 
 @pytest.mark.parametrize(
@@ -84,13 +86,28 @@ def test_an_accelerator_s_graph_and_shapes_pass_the_contract_on_the_cpu(
 
     monkeypatch.setattr(runtime, "_session", on_cpu)
     model = load_model(str(tiny_clip), cache_dir)
-    check_backend(runtime.open_backend(model, "text", Placement(device, "fp16", 1)), model, "text")
+    check_backend(
+        runtime.open_backend(model, "text", Placement(parse_backend(f"onnxruntime:{device}"), "fp16", 1)),
+        model,
+        "text",
+    )
     assert expected.items() <= asked[0][1].items()
 
 
-def test_openvino_compiles_again_when_it_refuses_what_is_stored(tiny_siglip2, tmp_path):
-    model, runtime = load_model(str(tiny_siglip2), tmp_path), load_runtime("openvino")
-    runtime.open_backend(model, "image", Placement("CPU", "fp32", 1)).close()
-    (blob,) = model.folder.glob("image-openvino-*/network.blob")
-    blob.write_bytes(bytes(blob.stat().st_size))
-    check_backend(runtime.open_backend(model, "image", Placement("CPU", "fp32", 1)), model, "image")
+@pytest.mark.parametrize(
+    ("text", "shares_processor", "feeding_cores"),
+    [
+        *(
+            (text, True, 0)
+            for text in (*AUTOMATIC["cpu"], "openvino", "torch", "armnn:CpuAcc", "armnn:cpuref")
+        ),
+        *((text, False, 16) for text in ("torch:cuda", "onnxruntime:cuda:1", "onnxruntime:tensorrt:0")),
+        *(
+            (text, False, 0)
+            for text in ("openvino:GPU.1", "openvino:NPU", "torch:mps", "armnn", "rknn:rk3588")
+        ),
+    ],
+)
+def test_a_spec_knows_what_its_device_asks_of_the_processor(text, shares_processor, feeding_cores):
+    spec = parse_backend(text)
+    assert (spec.shares_processor, spec.feeding_cores) == (shares_processor, feeding_cores)

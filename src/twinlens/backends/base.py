@@ -1,4 +1,4 @@
-"""The seam between twinlens and the hardware: arrays in, arrays out."""
+"""What twinlens asks of a runtime: arrays in, arrays out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from twinlens.backends.devices import BackendSpec
 from twinlens.model.spec import Precision, Tower
 
 if TYPE_CHECKING:
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
 class Placement:
     """Where and how a tower runs."""
 
-    device: str
+    spec: BackendSpec
     precision: Precision
     threads: int
-    # The `backend_options` setting: knobs that only one runtime has.
+    # The `backend_options` setting: options that only one runtime has.
     options: Mapping[str, str] = field(default_factory=dict)
-    # Opened only to be measured, so nothing that is compiled for it is worth storing.
+    # Compile afresh and store nothing, as for a tower that is opened only to be measured.
     trial: bool = False
     # One of the runtime's `variants`.
     variant: str = ""
@@ -55,10 +56,13 @@ class Backend(Protocol):
 class Runtime(Protocol):
     """What each back end's module defines. Native code loads on first use, never on import."""
 
-    def check(self, device: str) -> None:
-        """Raise a SETUP error, with the reason and the fix, unless the device can be used."""
+    def check(self, spec: BackendSpec) -> None:
+        """Raise a SETUP error, with the reason and the fix, unless the device can be used.
 
-    def precisions(self, device: str) -> tuple[Precision, ...]:
+        Its cause is a ModuleNotFoundError if only installing something can help.
+        """
+
+    def precisions(self, spec: BackendSpec) -> tuple[Precision, ...]:
         """The precisions that the device runs, the most exact first."""
 
     def open_backend(self, model: "Model", tower: Tower, placement: Placement) -> Backend: ...
@@ -68,5 +72,5 @@ class Runtime(Protocol):
 class HasVariants(Protocol):
     """What a runtime's module also defines if it has several ways to run one precision."""
 
-    def variants(self, device: str, precision: Precision) -> tuple[str, ...]:
+    def variants(self, spec: BackendSpec, precision: Precision) -> tuple[str, ...]:
         """The ways that are worth measuring, the most exact first."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from twinlens.backends import RUNTIMES
 from twinlens.backends.base import Placement
 from twinlens.backends.machine import describe_machine
 from twinlens.model import Model, cache
@@ -35,15 +34,16 @@ def own_options(runtime: str, options: Mapping[str, str]) -> dict[str, str]:
     return {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
 
 
-def compiled(
-    runtime: str, model: Model, tower: Tower, placement: Placement, build: Callable[[Path], None]
-) -> Path | None:
-    """The folder that `build` has filled for this tower on this machine, or None where it cannot be kept."""
-    if placement.trial:
-        return None
-    how = placement.device, placement.precision, placement.variant, own_options(runtime, placement.options)
-    key = cache.digest(how, describe_machine(RUNTIMES[runtime].packages))
+def compiled_folder(model: Model, tower: Tower, placement: Placement) -> Path:
+    """Where the cache keeps what a runtime has compiled for this tower on this machine."""
+    spec = placement.spec
+    how = spec.device, placement.precision, placement.variant, own_options(spec.runtime, placement.options)
+    return model.folder / f"{tower}-{spec.runtime}-{cache.digest(how, describe_machine([spec]))}"
+
+
+def compiled(model: Model, tower: Tower, placement: Placement, build: Callable[[Path], None]) -> Path | None:
+    """That folder, once `build` has filled it, or None where it cannot be kept."""
     try:
-        return cache.ensure(model.folder / f"{tower}-{runtime}-{key}", build)
+        return None if placement.trial else cache.ensure(compiled_folder(model, tower, placement), build)
     except ServiceError:
         return None

@@ -2,26 +2,50 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 
+from twinlens.backends.devices import RUNTIMES, BackendSpec, Kind
+
+ROOT = Path("/")
+OPENCL_DRIVERS = "etc/OpenCL/vendors/*.icd"
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
+# What NVIDIA's driver leaves: on a PC, on a Jetson, and under WSL.
+_NVIDIA_FILES = ("dev/nvidia[0-9]*", "dev/nvgpu", "usr/lib/wsl/lib/libcuda.so.1")
+_PCI_VENDORS = {Kind.CUDA: "pci:v000010DE", Kind.INTEL_GPU: "pci:v00008086"}
 
 
-def describe_machine(packages: Iterable[str]) -> list[str]:
-    facts = [platform.system(), platform.machine(), *_cpu()]
-    for pattern in ("nvidia[0-9]*", "dri/render*", "accel/*", "dxg"):
-        facts += sorted(map(str, Path("/dev").glob(pattern)))
-    with suppress(OSError):
-        facts += sorted(path.read_text() for path in Path("/sys/class/drm").glob("renderD*/device/device"))
+def describe_machine(specs: Iterable[BackendSpec]) -> list[str]:
+    facts = [platform.system(), platform.machine(), *_cpu(), *_graphics_cards()]
+    facts += find_files(*_NVIDIA_FILES, OPENCL_DRIVERS, "dev/dri/render*", "dev/accel/*", "dev/dxg")
     facts += [os.environ.get(name, "unset") for name in ("CUDA_VISIBLE_DEVICES", "ONEDNN_MAX_CPU_ISA")]
-    for package in sorted(packages):
-        with suppress(metadata.PackageNotFoundError):
-            facts.append(f"{package} {metadata.version(package)}")
-    return facts
+    # A distribution's folder has its version in its name. importlib.metadata is slow to import and to ask.
+    prefixes = tuple(f"{package}-" for spec in specs for package in RUNTIMES[spec.runtime].packages)
+    installed = {path.stem for folder in sys.path for path in Path(folder).glob("*.dist-info")}
+    return facts + sorted(name.replace("-", " ") for name in installed if name.startswith(prefixes))
+
+
+def has_gpu(kind: Kind) -> bool:
+    """Whether the machine has such a GPU, with a working driver or not, that the user has not hidden."""
+    if kind is Kind.CUDA and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    on_the_bus = kind in _PCI_VENDORS and any(
+        card.startswith(_PCI_VENDORS[kind]) for card in _graphics_cards()
+    )
+    return on_the_bus or (kind is Kind.CUDA and bool(find_files(*_NVIDIA_FILES)))
+
+
+def find_files(*patterns: str) -> list[str]:
+    return sorted(str(path) for pattern in patterns for path in ROOT.glob(pattern))
+
+
+def _graphics_cards() -> list[str]:
+    """The vendor and model of each PCI device of class 3."""
+    aliases = (Path(path).read_text() for path in find_files("sys/bus/pci/devices/*/modalias"))
+    return sorted(alias[:22] for alias in aliases if "bc03" in alias)
 
 
 def needs_narrow_int8() -> bool:

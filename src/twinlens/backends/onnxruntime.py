@@ -7,7 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.base import Backend, Placement
-from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
+from twinlens.backends.devices import BackendSpec, Kind
+from twinlens.backends.graphs import (
+    MOST_THREADS_PER_CALL,
+    compiled,
+    compiled_folder,
+    cpu_batch_sizes,
+    own_options,
+)
 from twinlens.backends.machine import needs_narrow_int8
 from twinlens.model import Model, cache
 from twinlens.model.failure import as_setup_error
@@ -22,29 +29,29 @@ _CPU: Providers = [("CPUExecutionProvider", {})]
 _GPU_FIX = "install onnxruntime-gpu in place of onnxruntime, with NVIDIA's driver, CUDA and cuDNN"
 # Each device's provider, and what it takes to have it.
 _ACCELERATORS = {
-    "cuda": ("CUDAExecutionProvider", _GPU_FIX),
-    "tensorrt": ("TensorrtExecutionProvider", f"{_GPU_FIX}, and TensorRT"),
-    "coreml": ("CoreMLExecutionProvider", "CoreML needs macOS"),
+    Kind.CUDA: ("CUDAExecutionProvider", _GPU_FIX),
+    Kind.TENSORRT: ("TensorrtExecutionProvider", f"{_GPU_FIX}, and TensorRT"),
+    Kind.COREML: ("CoreMLExecutionProvider", "CoreML needs macOS"),
 }
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
-def check(device: str) -> None:
+def check(spec: BackendSpec) -> None:
     with as_setup_error("onnxruntime cannot be loaded", "pip install onnxruntime"):
         import onnxruntime
-    if device == "cpu":
+    if spec.shares_processor:
         return
-    provider, fix = _ACCELERATORS[_kind(device)]
-    with as_setup_error(f"onnxruntime:{device} cannot be used", fix):
+    provider, fix = _ACCELERATORS[spec.kind]
+    with as_setup_error(f"{spec} cannot be used", fix):
         if provider not in onnxruntime.get_available_providers():
-            raise RuntimeError(f"this build has no {provider}")
-        if device != "coreml":
+            raise ModuleNotFoundError(f"this build has no {provider}")
+        if spec.kind is not Kind.COREML:
             onnxruntime.preload_dlls()  # finds NVIDIA's libraries where pip puts them
-        _session(_trivial_graph(), _options(), _providers(device, {}))
+        _session(_trivial_graph(), _options(), _providers(spec, {}))
 
 
-def precisions(device: str) -> tuple[Precision, ...]:
-    return ("fp32", "int8") if device == "cpu" else ("fp32", "fp16")
+def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
+    return ("fp32", "int8") if spec.shares_processor else ("fp32", "fp16")
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
@@ -53,8 +60,8 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 
 class OnnxRuntimeBackend:
     def __init__(self, model: Model, tower: Tower, placement: Placement) -> None:
-        self.description = f"onnxruntime:{placement.device} {placement.precision}"
-        if placement.device == "cpu":
+        self.description = f"{placement.spec} {placement.precision}"
+        if placement.spec.shares_processor:
             self._busy, self._lone = _cpu_sessions(model, tower, placement)
             self.concurrency, sizes = placement.threads, cpu_batch_sizes(model.spec, tower)
         else:
@@ -88,7 +95,7 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
         options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
         _session(graph, options, _CPU)
 
-    packed = compiled("onnxruntime", model, tower, placement, pack)
+    packed = compiled(model, tower, placement, pack)
     sessions = []
     for threads in sorted({1, min(placement.threads, MOST_THREADS_PER_CALL)}):
         options = _options(threads)
@@ -104,24 +111,24 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
 
 
 def _accelerator_session(model: Model, tower: Tower, placement: Placement) -> Session:
-    kind, options, settings = _kind(placement.device), _options(), {}
+    kind, options, settings = placement.spec.kind, _options(), {}
     # TensorRT narrows a graph itself, and can then keep its norms in fp32.
-    graph = model.graph(tower, "fp32" if kind == "tensorrt" else placement.precision)
-    store = model.folder / f"{tower}-{kind}-{placement.precision}"
-    storable = store.is_dir() or cache.is_writable(model.folder)
-    if kind == "tensorrt":
+    graph = model.graph(tower, "fp32" if kind is Kind.TENSORRT else placement.precision)
+    store = compiled_folder(model, tower, placement)
+    storable = cache.is_writable(model.folder) or (store.is_dir() and not placement.trial)
+    if kind is Kind.TENSORRT:
         half = str(placement.precision == "fp16")
         settings = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
         settings |= _tensorrt_profile(graph, model.spec.text.context_length)
         if storable:
             settings |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(store)}
-    elif kind == "coreml":
+    elif kind is Kind.COREML:
         # CoreML leaves to the CPU much of a graph whose shapes are free.
         options.add_free_dimension_override_by_name("batch", 1)
         options.add_free_dimension_override_by_name("length", model.spec.text.context_length)
         settings = {"ModelFormat": "MLProgram"} | ({"ModelCacheDirectory": str(store)} if storable else {})
     settings |= own_options("onnxruntime", placement.options)
-    return _session(graph, options, _providers(placement.device, settings))
+    return _session(graph, options, _providers(placement.spec, settings))
 
 
 def _tensorrt_profile(graph: Path, context_length: int) -> dict[str, str]:
@@ -149,16 +156,12 @@ def _tensorrt_profile(graph: Path, context_length: int) -> dict[str, str]:
     }
 
 
-def _kind(device: str) -> str:
-    return device.partition(":")[0]
-
-
-def _providers(device: str, settings: dict[str, str]) -> Providers:
-    kind, _, index = device.partition(":")
-    card = {} if kind == "coreml" else {"device_id": index or "0"}
+def _providers(spec: BackendSpec, settings: dict[str, str]) -> Providers:
+    kind, index = spec.kind, spec.device.partition(":")[2]
+    card = {} if kind is Kind.COREML else {"device_id": index or "0"}
     providers = [(_ACCELERATORS[kind][0], card | settings)]
-    if kind == "tensorrt":  # the nodes that it cannot take stay on the same card
-        providers.append((_ACCELERATORS["cuda"][0], card))
+    if kind is Kind.TENSORRT:  # the nodes that it cannot take stay on the same card
+        providers.append((_ACCELERATORS[Kind.CUDA][0], card))
     return providers
 
 

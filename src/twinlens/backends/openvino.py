@@ -1,7 +1,6 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
 import io
-import logging
 import mmap
 import time
 from pathlib import Path
@@ -12,16 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends.base import Backend, Placement
+from twinlens.backends.devices import BackendSpec, Kind
 from twinlens.backends.graphs import MOST_THREADS_PER_CALL, compiled, cpu_batch_sizes, own_options
-from twinlens.backends.machine import is_x86_without, needs_narrow_int8
+from twinlens.backends.machine import OPENCL_DRIVERS, find_files, is_x86_without, needs_narrow_int8
 from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
 from twinlens.system.cpus import tower_threads
-from twinlens.wire.errors import Code, ServiceError
-
-log = logging.getLogger(__name__)
 
 _FLOAT_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16)
@@ -29,40 +26,36 @@ _BLOB = "network.blob"
 _RELEASE_SECONDS = 2.0
 
 
-def check(device: str) -> None:
+def check(spec: BackendSpec) -> None:
     with as_setup_error("openvino cannot be loaded", "pip install openvino"):
         import openvino
-    if device == "CPU":
+    if spec.shares_processor:
         return
-    # A lone GPU is listed as GPU, and several as GPU.0 and GPU.1.
-    found = openvino.Core().available_devices
-    if device.removesuffix(".0") not in {name.removesuffix(".0") for name in found}:
-        raise ServiceError(
-            Code.SETUP,
-            f"openvino:{device} cannot be used: OpenVINO finds only {', '.join(found)}; "
-            "install Intel's driver, and give this process the device under /dev/dri or /dev/accel",
-        )
+    fix = "install Intel's driver, and give this process the device under /dev/dri or /dev/accel"
+    with as_setup_error(f"{spec} cannot be used", fix):
+        # A lone GPU is listed as GPU, and several as GPU.0 and GPU.1.
+        found = openvino.Core().available_devices
+        if spec.device.removesuffix(".0") not in {name.removesuffix(".0") for name in found}:
+            error = RuntimeError if find_files(OPENCL_DRIVERS) else ModuleNotFoundError
+            raise error(f"OpenVINO finds only {', '.join(found)}")
 
 
-def precisions(device: str) -> tuple[Precision, ...]:
+def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
     import openvino
 
-    if device.startswith("NPU"):
+    if spec.kind is Kind.INTEL_NPU:
         return ("fp16",)
-    able = openvino.Core().get_property(device, "OPTIMIZATION_CAPABILITIES")
+    able = openvino.Core().get_property(spec.device, "OPTIMIZATION_CAPABILITIES")
     known: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
     return tuple(precision for precision in known if precision.upper() in able)
 
 
-def variants(device: str, precision: Precision) -> tuple[str, ...]:
+def variants(spec: BackendSpec, precision: Precision) -> tuple[str, ...]:
     """For int8, the type of all that lies between the linear layers."""
     if precision != "int8":
         return ("",)
-    return (
-        tuple(other for other in ("fp32", "bf16") if other in precisions(device))
-        if device == "CPU"
-        else ("fp16",)
-    )
+    between = ("fp32", "bf16") if spec.shares_processor else ("fp16",)
+    return tuple(other for other in between if other in precisions(spec))
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
@@ -72,7 +65,7 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 class OpenVinoBackend:
     def __init__(self, model: Model, tower: Tower, placement: Placement) -> None:
         network, threads = _Network(model, tower, placement), placement.threads
-        if placement.device == "CPU":
+        if placement.spec.shares_processor:
             # A stream for each thread gives the most throughput, and one wide stream the quickest answer.
             self._busy = self._lone = _Streams(
                 network, 1, _cpu_config(1, min(threads, MOST_THREADS_PER_CALL))
@@ -89,7 +82,7 @@ class OpenVinoBackend:
             self.concurrency, sizes = 2, _GPU_BATCH_SIZES
         self._feed = Feed(model.folder, model.spec.text, self._busy.shapes)
         self.batch_sizes = (self._feed.fixed_batch,) if self._feed.fixed_batch else sizes
-        self.description = f"openvino:{placement.device} {placement.precision}"
+        self.description = f"{placement.spec} {placement.precision}"
 
     def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
         return (self._lone if alone else self._busy).run(self._feed(batch))
@@ -116,7 +109,7 @@ class _Network:
     def __init__(self, model: Model, tower: Tower, placement: Placement) -> None:
         import openvino
 
-        self._core, self._device = openvino.Core(), placement.device
+        self._core, self._spec = openvino.Core(), placement.spec
         precision, variant = placement.precision, placement.variant
         self._graph = model.graph(
             tower, "int8" if precision == "int8" else "fp32", narrow=needs_narrow_int8()
@@ -125,26 +118,21 @@ class _Network:
         self._config = {"INFERENCE_PRECISION_HINT": float_type} | own_options("openvino", placement.options)
 
         # Fixed shapes compile to better code, and the NPU takes no others.
-        on_cpu = self._device == "CPU"
-        single = len(cpu_batch_sizes(model.spec, tower)) == 1 if on_cpu else self._device.startswith("NPU")
+        on_cpu = self._spec.shares_processor
+        single = len(cpu_batch_sizes(model.spec, tower)) == 1 if on_cpu else self._spec.kind is Kind.INTEL_NPU
         self._free_sizes = (1 if single else -1, -1 if on_cpu else model.spec.text.context_length)
 
-        folder = compiled("openvino", model, tower, placement, self._export)
+        folder = compiled(model, tower, placement, self._export)
         self._blob = np.memmap(folder / _BLOB, np.uint8, "c") if folder else None
         self._release_at = 0.0
 
     def load(self, config: dict[str, Any]) -> Any:
         import openvino
 
-        if self._blob is not None:
-            try:
-                blob = openvino.Tensor(self._blob, shared_memory=True)
-                return self._core.import_model(blob, self._device, config | self._config)
-            except RuntimeError:  # a new driver refuses what an older one compiled
-                log.warning(
-                    "OpenVINO cannot use %s: delete its folder for a quicker start", self._blob.filename
-                )
-        return self._compile(config)
+        if self._blob is None:
+            return self._compile(config)
+        blob = openvino.Tensor(self._blob, shared_memory=True)
+        return self._core.import_model(blob, self._spec.device, config | self._config)
 
     def release_pages(self) -> None:
         """A network works from a packed copy of most weights. Only a new stream or shape reads the file."""
@@ -160,13 +148,13 @@ class _Network:
                 for name, shape in _shapes(graph).items()
             }
         )
-        if self._device == "CPU" and is_x86_without("avx512f"):
+        if self._spec.shares_processor and is_x86_without("avx512f"):
             _spell_gelu_with_exp(graph)
-        return self._core.compile_model(graph, self._device, config | self._config)
+        return self._core.compile_model(graph, self._spec.device, config | self._config)
 
     def _export(self, folder: Path) -> None:
         blob = io.BytesIO()
-        self._compile(_cpu_config(1, 1) if self._device == "CPU" else {}).export_model(blob)
+        self._compile(_cpu_config(1, 1) if self._spec.shares_processor else {}).export_model(blob)
         (folder / _BLOB).write_bytes(blob.getbuffer())
 
 

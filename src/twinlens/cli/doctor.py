@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     named = [parse_backend(spec) for given in parsed.specs for spec in given.split(",")]
-    specs = named or [BackendSpec(name, device) for name, info in RUNTIMES.items() for device in info.devices]
+    specs = named or [
+        parse_backend(f"{name}:{each}") for name, info in RUNTIMES.items() for each in info.devices
+    ]
     by_runtime = {spec.runtime: [other for other in specs if other.runtime == spec.runtime] for spec in specs}
     with ThreadPoolExecutor(len(by_runtime)) as pool:
         findings = {spec: f for found in pool.map(_examine, by_runtime.values()) for spec, f in found.items()}
@@ -71,8 +73,8 @@ def _check(spec: BackendSpec) -> Finding:
     try:
         with as_setup_error(prefix):
             runtime = load_runtime(spec.runtime)
-            runtime.check(spec.device)
-            return Finding(True, ", ".join(runtime.precisions(spec.device)))
+            runtime.check(spec)
+            return Finding(True, ", ".join(runtime.precisions(spec)))
     except ServiceError as error:
         return Finding(False, error.message.removeprefix(f"{prefix}: "))
 

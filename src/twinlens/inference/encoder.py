@@ -1,22 +1,28 @@
 """Pixels and token ids to unit vectors, on one device."""
 
+import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.backends import Backend, BackendSpec, Placement, load_runtime
+from twinlens.backends.graphs import compiled_folder
 from twinlens.model import Model
 from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import text_lengths
 from twinlens.model.spec import TOWERS, Precision, Tower
+from twinlens.system.allocator import release_free_memory
 from twinlens.wire.errors import Code, ServiceError
 
+log = logging.getLogger(__name__)
+
 # No vector that is served may lie further than this cosine from fp32.
-LEAST_AGREEMENT = 0.99
+LEAST_SERVED_COSINE = 0.99
 _LENGTH_CLASSES = (16, 32)
 
 
@@ -28,6 +34,8 @@ class Choice:
     precisions: Mapping[Tower, Precision]
     # Which of the runtime's ways to run that precision.
     variants: Mapping[Tower, str] = field(default_factory=dict)
+    # For the start-up report: why each GPU of this machine that `auto` tried is not used.
+    passed_over: tuple[str, ...] = ()
 
 
 class Encoder:
@@ -49,18 +57,15 @@ class Encoder:
         trial: bool = False,
     ) -> Self:
         """Open the towers, warm them up, and refuse to go on unless they give the reference vectors."""
+        encoder = cls(model, {})
         with ExitStack() as opened, as_setup_error(f"{choice.backend} cannot run {model.spec.name}"):
-            runtime, device = load_runtime(choice.backend.runtime), choice.backend.device
-            runtime.check(device)
-            backends = {}
+            opened.callback(encoder.close)
+            load_runtime(choice.backend.runtime).check(choice.backend)
             for tower in towers:
                 precision, variant = choice.precisions[tower], choice.variants.get(tower, "")
-                placement = Placement(device, precision, threads, options or {}, trial, variant)
-                backends[tower] = runtime.open_backend(model, tower, placement)
-                opened.callback(backends[tower].close)
-            encoder = cls(model, backends)
-            for tower in towers:
-                encoder._verify(tower)
+                encoder._open(
+                    tower, Placement(choice.backend, precision, threads, options or {}, trial, variant)
+                )
             opened.pop_all()
         return encoder
 
@@ -101,6 +106,23 @@ class Encoder:
     def close(self) -> None:
         while self._backends:
             self._backends.popitem()[1].close()
+        release_free_memory()
+
+    def _open(self, tower: Tower, placement: Placement, *, again: bool = True) -> None:
+        try:
+            self._backends[tower] = load_runtime(placement.spec.runtime).open_backend(
+                self._model, tower, placement
+            )
+            self._verify(tower)
+        except Exception:
+            # What was compiled may be damaged, or meant for another driver.
+            if not (again and (folder := compiled_folder(self._model, tower, placement)).is_dir()):
+                raise
+            log.warning("The compiled tower in %s does not work: compiling it again", folder)
+            if failed := self._backends.pop(tower, None):
+                failed.close()
+            shutil.rmtree(folder, ignore_errors=True)
+            self._open(tower, replace(placement, trial=placement.trial or folder.exists()), again=False)
 
     def _backend(self, tower: Tower) -> Backend:
         if tower not in self._backends:
@@ -127,7 +149,7 @@ class Encoder:
                 vector = self.encode(tower, reference.inputs[index : index + 1], alone=alone)[0]
             except ServiceError as error:
                 raise ServiceError(Code.SETUP, f"{error}; choose another precision or back end") from error
-            if (cosine := vector @ reference.vectors[index]) < LEAST_AGREEMENT:
+            if (cosine := vector @ reference.vectors[index]) < LEAST_SERVED_COSINE:
                 raise ServiceError(
                     Code.SETUP,
                     f"{description} disagrees with the model's reference {tower} vectors "

@@ -1,33 +1,31 @@
-"""Resolves `auto` to the fastest back end and precision that agree with fp32 on this machine."""
+"""Resolves `auto` and `cpu` to the fastest back end and precision that agree with fp32 on this machine."""
 
 import logging
 import math
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from twinlens.backends import RUNTIMES, BackendSpec, load_runtime, parse_backend
+from twinlens.backends import AUTOMATIC, BackendSpec, load_runtime, parse_backend
 from twinlens.backends.base import HasVariants
-from twinlens.backends.machine import describe_machine
+from twinlens.backends.machine import describe_machine, has_gpu
 from twinlens.inference.encoder import Choice, Encoder
 from twinlens.model import Model, cache
 from twinlens.model.failure import as_setup_error
 from twinlens.model.spec import TOWERS, Precision, Tower
 from twinlens.wire.errors import Code, ServiceError
 
-__all__ = ["Choice", "choose"]
+__all__ = ["AUTOMATIC", "Choice", "choose"]
 
 log = logging.getLogger(__name__)
 
-# TensorRT, CoreML and NPUs take minutes to compile or need files of their own, so they must be asked for.
-AUTO_BACKENDS = ("torch:cuda:0", "onnxruntime:cuda:0", "openvino:GPU", "openvino:CPU", "onnxruntime:cpu")
-# On the probes. The least is well above what is promised, since unseen inputs have a longer tail.
-MEAN_AGREEMENT, LEAST_AGREEMENT = 0.999, 0.997
+# To fp32, on the probes. The least is well above what is served, since unseen inputs have a longer tail.
+MEAN_PROBE_COSINE, LEAST_PROBE_COSINE = 0.999, 0.997
 # A less exact way must take at most this share of the time. A smaller gain may be noise.
 _WORTHWHILE = 0.95
 
@@ -42,32 +40,32 @@ def choose(
     options: Mapping[str, str] | None = None,
 ) -> Choice:
     """Measure once for each model, machine and request, and remember the answer in the cache."""
-    specs = [parse_backend(spec) for spec in (AUTO_BACKENDS if backend == "auto" else [backend])]
-    note = _note(model, specs, precision, sorted(towers), dict(options or {}))
-    if choice := _recall(note):
+    specs = [parse_backend(spec) for spec in AUTOMATIC.get(backend, [backend])]
+    file = _result_file(model, specs, precision, sorted(towers), dict(options or {}))
+    if choice := _recall(file):
         return choice
 
-    contest = _Contest(model, precision, threads, towers, options or {})
-    if not cache.is_writable(model.folder):
-        return contest.run(specs)
-    with cache.locked(note):  # replicas that measured together would disturb each other
-        if choice := _recall(note):
+    # Replicas that measured together would disturb each other.
+    with cache.locked(file) if cache.is_writable(model.folder) else nullcontext():
+        if choice := _recall(file):
             return choice
-        choice = contest.run(specs)
-        # Leaves the compiled towers in the cache, which may be read-only from here on.
-        Encoder.open(model, choice, threads=1, towers=towers, options=options).close()
-        cache.remember(note, [str(choice.backend), choice.precisions, choice.variants])
+        choice, is_final = _Contest(model, precision, threads, towers, options or {}).run(specs)
+        if is_final and cache.is_writable(model.folder):
+            # Leaves the compiled towers in the cache, which may be read-only from here on.
+            Encoder.open(model, choice, threads=1, towers=towers, options=options).close()
+            cache.remember(
+                file, [str(choice.backend), choice.precisions, choice.variants, *choice.passed_over]
+            )
         return choice
 
 
-def _note(model: Model, specs: list[BackendSpec], *request: object) -> Path:
-    machine = describe_machine({package for spec in specs for package in RUNTIMES[spec.runtime].packages})
-    return model.folder / "choices" / cache.digest(list(map(str, specs)), machine, *request)
+def _result_file(model: Model, specs: list[BackendSpec], *request: object) -> Path:
+    return model.folder / "choices" / cache.digest(list(map(str, specs)), describe_machine(specs), *request)
 
 
-def _recall(note: Path) -> Choice | None:
-    stored = cache.recall(note)
-    return Choice(parse_backend(stored[0]), *stored[1:]) if stored else None
+def _recall(file: Path) -> Choice | None:
+    stored = cache.recall(file)
+    return Choice(parse_backend(stored[0]), stored[1], stored[2], tuple(stored[3:])) if stored else None
 
 
 class _Way(NamedTuple):
@@ -90,19 +88,19 @@ class _Contest:
     towers: tuple[Tower, ...]
     options: Mapping[str, str]
 
-    def run(self, specs: list[BackendSpec]) -> Choice:
+    def run(self, specs: list[BackendSpec]) -> tuple[Choice, bool]:
+        """The choice, and whether it is final: a GPU that failed is worth trying at the next start."""
+        if len(specs) == 1 and len(ways := self._ways(specs[0])) == 1:
+            return _choice(specs[0], dict.fromkeys(self.towers, ways[0])), True
         entries: dict[BackendSpec, dict[Tower, _Result]] = {}
+        failures: dict[BackendSpec, ServiceError] = {}
         for spec in specs:
             try:
-                ways = self._ways(spec)
-                if len(specs) == len(ways) == 1:
-                    return _choice(spec, dict.fromkeys(self.towers, ways[0]))
-                entries[spec] = {tower: self._best(spec, tower, ways) for tower in self.towers}
+                entries[spec] = {tower: self._best(spec, tower) for tower in self.towers}
             except ServiceError as error:
-                log.debug("Passing over %s: %s", spec, error)
-                failure = error
+                failures[spec] = error
         if not entries:
-            raise failure
+            raise failures[specs[-1]]
 
         def cost(spec: BackendSpec) -> tuple[int, float]:
             results = entries[spec].values()
@@ -111,14 +109,22 @@ class _Contest:
         winner = min(entries, key=cost)
         if cost(winner)[0]:
             log.warning("%s in %s strays from fp32 further than auto would allow", winner, self.precision)
-        return _choice(winner, {tower: result.way for tower, result in entries[winner].items()})
+        working = {spec.kind for spec in entries}
+        gpus = {
+            spec: error for spec, error in failures.items() if spec.kind not in working and has_gpu(spec.kind)
+        }
+        lines = tuple(
+            f"{spec}: {str(error).removeprefix(f'{spec} cannot be used: ')}" for spec, error in gpus.items()
+        )
+        choice = _choice(winner, {tower: result.way for tower, result in entries[winner].items()}, lines)
+        return choice, all(isinstance(error.__cause__, ModuleNotFoundError) for error in gpus.values())
 
     def _ways(self, spec: BackendSpec) -> list[_Way]:
         """The most exact first."""
         with as_setup_error(f"{spec} cannot be used"):
             runtime = load_runtime(spec.runtime)
-            runtime.check(spec.device)
-            offered = runtime.precisions(spec.device)
+            runtime.check(spec)
+            offered = runtime.precisions(spec)
         if self.precision not in ("auto", *offered):
             message = f"{spec} does not run {self.precision} here: use auto, {', '.join(offered)}"
             raise ServiceError(Code.SETUP, message)
@@ -126,25 +132,23 @@ class _Contest:
             _Way(precision, variant)
             for precision in offered
             if self.precision in ("auto", precision)
-            for variant in (
-                runtime.variants(spec.device, precision) if isinstance(runtime, HasVariants) else [""]
-            )
+            for variant in (runtime.variants(spec, precision) if isinstance(runtime, HasVariants) else [""])
         ]
 
-    def _best(self, spec: BackendSpec, tower: Tower, ways: list[_Way]) -> _Result:
+    def _best(self, spec: BackendSpec, tower: Tower) -> _Result:
         """Remembered by itself, so that a start with one tower and a start with both share their trials."""
-        note = _note(self.model, [spec], self.precision, tower, dict(self.options))
-        if stored := cache.recall(note):
+        file = _result_file(self.model, [spec], self.precision, tower, dict(self.options))
+        if stored := cache.recall(file):
             return _Result(_Way(*stored[0]), *stored[1:])
-        best = self._try_each(spec, tower, ways)
+        best = self._try_each(spec, tower)
         if cache.is_writable(self.model.folder):
-            cache.remember(note, best)
+            cache.remember(file, best)
         return best
 
-    def _try_each(self, spec: BackendSpec, tower: Tower, ways: list[_Way]) -> _Result:
+    def _try_each(self, spec: BackendSpec, tower: Tower) -> _Result:
         best: _Result | None = None
         failures: dict[Precision, ServiceError] = {}
-        for way in ways:
+        for way in self._ways(spec):
             try:
                 result = self._measure(spec, tower, way, best.seconds if best and best.agrees else math.inf)
             except ServiceError as error:
@@ -165,7 +169,7 @@ class _Contest:
 
     def _measure(self, spec: BackendSpec, tower: Tower, way: _Way, to_beat: float) -> _Result:
         # One thread's processor time holds steady on a busy machine, where the clock on the wall does not.
-        on_cpu = spec.device.lower() == "cpu"
+        on_cpu = spec.shares_processor
         clock, threads = (time.process_time, 1) if on_cpu else (time.perf_counter, self.threads)
         inputs, expected = self.model.reference(tower)
         choice = _choice(spec, {tower: way})
@@ -185,9 +189,9 @@ class _Contest:
         mean, least = np.nanmean(cosines), np.nanmin(cosines)
         name = " ".join(filter(None, (str(spec), *way)))
         log.info("Trying %s on %ss: about %.1f a second, cosine %.4f to fp32", name, tower, 1 / seconds, mean)
-        return _Result(way, seconds, bool(mean >= MEAN_AGREEMENT and least >= LEAST_AGREEMENT))
+        return _Result(way, seconds, bool(mean >= MEAN_PROBE_COSINE and least >= LEAST_PROBE_COSINE))
 
 
-def _choice(spec: BackendSpec, ways: Mapping[Tower, _Way]) -> Choice:
+def _choice(spec: BackendSpec, ways: Mapping[Tower, _Way], passed_over: tuple[str, ...] = ()) -> Choice:
     precisions = {tower: way.precision for tower, way in ways.items()}
-    return Choice(spec, precisions, {tower: way.variant for tower, way in ways.items()})
+    return Choice(spec, precisions, {tower: way.variant for tower, way in ways.items()}, passed_over)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.backends.contract import check_backend
 from tests.fixtures.checkpoints import reference_image_vectors
-from twinlens.backends import BackendSpec, Placement, armnn, onnxruntime
+from twinlens.backends import Placement, armnn, onnxruntime, parse_backend
 from twinlens.backends.armnn import build, opencl, shim
 from twinlens.backends.armnn.network import Network, Settings
 from twinlens.backends.armnn.runtime import Tuning
@@ -28,7 +28,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8)
 
 def open_tower(model, tower="image", precision="fp32", **options):
     options = {f"armnn.{key}": str(value) for key, value in options.items()}
-    return armnn.open_backend(model, tower, Placement("CpuRef", precision, 1, options))
+    return armnn.open_backend(model, tower, Placement(parse_backend("armnn:CpuRef"), precision, 1, options))
 
 
 @pytest.fixture
@@ -62,19 +62,21 @@ def test_the_vit_agrees_with_onnx_runtime_and_fp16_is_really_narrower(networks, 
         with closing(backend):
             return np.concatenate([backend.run(item[None]) for item in PIXELS])
 
-    expected = outputs(onnxruntime.open_backend(clip, "image", Placement("cpu", "fp32", 1)))
+    expected = outputs(
+        onnxruntime.open_backend(clip, "image", Placement(parse_backend("onnxruntime:cpu"), "fp32", 1))
+    )
     errors = {
         precision: np.abs(
             outputs(open_tower(clip, "image", precision, folder=networks["armnn"])) - expected
         ).max()
-        for precision in armnn.precisions("CpuRef")
+        for precision in armnn.precisions(parse_backend("armnn:CpuRef"))
     }
     assert errors["fp32"] < 2e-5 < errors["fp16"] < 0.05
 
 
 def test_encoder_says_where_text_runs_and_agrees_with_transformers(networks, cache_dir):
     model = load_model(str(networks["nchw"]), cache_dir)
-    choice = Choice(BackendSpec("armnn", "CpuRef"), dict.fromkeys(TOWERS, "fp32"))
+    choice = Choice(parse_backend("armnn:CpuRef"), dict.fromkeys(TOWERS, "fp32"))
     with closing(Encoder.open(model, choice, threads=1)) as encoder:
         assert encoder.description == "armnn:CpuRef fp32 for images, onnxruntime:cpu fp32 for texts"
         vectors = encoder.encode("image", PIXELS[:5])
@@ -181,7 +183,7 @@ def test_a_network_of_another_model_is_refused(networks, clip, siglip):
     larger = replace(clip, spec=replace(clip.spec, image=replace(clip.spec.image, size=224)))
     with pytest.raises(ServiceError, match=r"image float32\[1, 32, 32, 3\].* does not fit"):
         open_tower(larger, folder=networks["armnn"])
-    choice = Choice(BackendSpec("armnn", "CpuRef"), {"image": "fp32"})
+    choice = Choice(parse_backend("armnn:CpuRef"), {"image": "fp32"})
     with pytest.raises(ServiceError, match="disagrees"):
         Encoder.open(replace(siglip, source=networks["armnn"]), choice, threads=1, towers=("image",))
 
@@ -206,7 +208,7 @@ def test_a_missing_file_or_wrong_option_is_refused(armnn_prefix, clip, options, 
 def test_a_missing_device_is_refused(armnn_prefix, monkeypatch, device, message):
     monkeypatch.setattr(opencl, "LIBRARIES", ("libabsent.so", "libm.so.6"))
     with pytest.raises(ServiceError, match=message):
-        armnn.check(device)
+        armnn.check(parse_backend(f"armnn:{device}"))
 
 
 def test_a_failed_build_names_the_cause_and_keeps_the_old_shim(armnn_prefix, tmp_path, monkeypatch):

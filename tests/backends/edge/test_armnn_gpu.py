@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.contract import check_backend
-from twinlens.backends import Placement, armnn
+from twinlens.backends import Placement, armnn, parse_backend
 from twinlens.backends.armnn import opencl, shim
 from twinlens.backends.armnn.build import build
 from twinlens.wire.errors import ServiceError
@@ -48,7 +48,9 @@ def start(model, tmp_path):
     def start(precision="fp32", trial=False, **options):
         (tmp_path / "log").write_text("")
         options = {f"armnn.{key}": str(value) for key, value in options.items()}
-        armnn.open_backend(model, "image", Placement("", precision, 1, options, trial)).close()
+        armnn.open_backend(
+            model, "image", Placement(parse_backend("armnn"), precision, 1, options, trial)
+        ).close()
         lines = (tmp_path / "log").read_text().splitlines()
         return [dict(pair.split("=") for pair in line.split()) for line in lines]
 
@@ -60,7 +62,7 @@ def seen(loads, *keys):
 
 
 def test_the_default_device_is_the_gpu(model):
-    backend = armnn.open_backend(model, "image", Placement("", "fp32", 1))
+    backend = armnn.open_backend(model, "image", Placement(parse_backend("armnn"), "fp32", 1))
     assert backend.description == "armnn:GpuAcc fp32"
     check_backend(backend, model, "image")
 
@@ -68,7 +70,7 @@ def test_the_default_device_is_the_gpu(model):
 def test_opencl_without_a_gpu_is_refused(model, monkeypatch):
     monkeypatch.delenv("STANDIN_GPU_DRIVER")
     with pytest.raises(ServiceError, match="OpenCL finds no GPU"):
-        armnn.check("")
+        armnn.check(parse_backend("armnn"))
 
 
 def test_kernels_are_reused_only_while_nothing_they_depend_on_changes(start, model, monkeypatch):

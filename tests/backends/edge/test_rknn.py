@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.backends.edge.npu import NCHW, NHWC, Binary
-from twinlens.backends import Placement, rknn
+from twinlens.backends import Placement, parse_backend, rknn
 from twinlens.backends.rknn import driver, socs
 from twinlens.backends.rknn.pool import Pool
 from twinlens.wire.errors import Code, ServiceError
@@ -32,7 +32,9 @@ def image_binary(shape=(1, 3, 32, 32), compute=first_numbers, **details):
 def open_binary(npu, clip, tmp_path):
     def open_binary(binary, tower="image", soc="rk3588", **options):
         npu.install(tmp_path / rknn.binary_name(tower, soc), binary)
-        placement = Placement(soc, "fp16", 1, {f"rknn.{key}": value for key, value in options.items()})
+        placement = Placement(
+            parse_backend(f"rknn:{soc}"), "fp16", 1, {f"rknn.{key}": value for key, value in options.items()}
+        )
         return closing(rknn.open_backend(replace(clip, source=tmp_path), tower, placement))
 
     return open_binary
@@ -194,12 +196,12 @@ def test_a_wrong_binary_or_option_is_refused(open_binary, binary, options, messa
 
 def test_the_soc_is_detected_or_named(npu):
     with pytest.raises(ServiceError, match="name it as in rknn:rk3588"):
-        rknn.check("")
+        rknn.check(parse_backend("rknn"))
     assert socs.resolve("RK3576") == "rk3576"
     socs.DEVICE_TREE.write_bytes(b"xunlong,orangepi-5\0rockchip,rk3588s\0")
     assert socs.resolve("") == "rk3588"
     with pytest.raises(ServiceError, match="is an rk3588, not an rk3566"):
-        rknn.check("rk3566")
+        rknn.check(parse_backend("rknn:rk3566"))
 
 
 @pytest.mark.parametrize(
@@ -208,4 +210,4 @@ def test_the_soc_is_detected_or_named(npu):
 def test_a_missing_or_old_library_is_refused(npu, monkeypatch, library, message):
     monkeypatch.setattr(driver, "LIBRARY", library)
     with pytest.raises(ServiceError, match=message):
-        rknn.check("rk3588")
+        rknn.check(parse_backend("rknn:rk3588"))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.backends.contract import check_backend
 from tests.fixtures.checkpoints import reference_text_vectors
-from twinlens.backends import BackendSpec, Placement, rknn
+from twinlens.backends import Placement, parse_backend, rknn
 from twinlens.backends.rknn.export import export_rknn
 from twinlens.backends.rknn.inputs import CUSTOM_STRING
 from twinlens.inference.encoder import Choice, Encoder
@@ -39,13 +39,13 @@ def test_export_writes_immichs_layout(exported, name):
 @pytest.mark.parametrize("name", ["clip", "siglip"])
 def test_contract(request, npu, simulated, exported, name, tower):
     model, npu.binaries = request.getfixturevalue(name), simulated
-    placement = Placement("rk3588", "fp16", 1, {"rknn.folder": str(exported[name][0])})
+    placement = Placement(parse_backend("rknn:rk3588"), "fp16", 1, {"rknn.folder": str(exported[name][0])})
     check_backend(rknn.open_backend(model, tower, placement), model, tower)
 
 
 def test_encoder_agrees_with_transformers(npu, simulated, exported, clip, tiny_clip):
     npu.binaries = simulated
-    choice = Choice(BackendSpec("rknn", "rk3588"), dict.fromkeys(TOWERS, "fp16"))
+    choice = Choice(parse_backend("rknn:rk3588"), dict.fromkeys(TOWERS, "fp16"))
     texts = ["a red car", "a", "the dog " * 60]
     tokenizer = TextPreprocessor(clip.spec.text, clip.tokenizer_path)
     with closing(Encoder.open(replace(clip, source=exported["clip"][0]), choice, threads=1)) as encoder:

@@ -10,7 +10,7 @@ import torch
 from tests.backends.contract import check_backend
 from tests.model.families import foreign
 from tests.model.families.support import IMAGES, TEXTS, Payload, assert_agree, int8_weights, refusal, vectors
-from twinlens.backends import Placement, load_runtime
+from twinlens.backends import Placement, load_runtime, parse_backend
 from twinlens.inference.export import export
 from twinlens.inputs.texts import TextPreprocessor
 from twinlens.model import load_model
@@ -139,7 +139,9 @@ def test_a_checkpoint_serves_as_it_is_in_fp32_int8_and_on_torch(served, vit):
 @pytest.mark.parametrize("tower", TOWERS)
 def test_the_torch_contract(served, tower):
     check_backend(
-        load_runtime("torch").open_backend(served, tower, Placement("cpu", "fp32", 1)), served, tower
+        load_runtime("torch").open_backend(served, tower, Placement(parse_backend("torch:cpu"), "fp32", 1)),
+        served,
+        tower,
     )
 
 

@@ -13,6 +13,7 @@ from twinlens.backends.armnn.gpu import with_stored_work
 from twinlens.backends.armnn.network import Network, Settings
 from twinlens.backends.armnn.runtime import RUNTIME, Tuning
 from twinlens.backends.base import Backend, Placement
+from twinlens.backends.devices import BackendSpec, parse_backend
 from twinlens.model import Model
 from twinlens.model.spec import Precision, Tower
 from twinlens.wire.errors import Code, ServiceError
@@ -33,8 +34,8 @@ OPTIONS = {
 NETWORKS = ("visual/model.armnn", "visual/model.tflite")
 
 
-def check(device: str) -> None:
-    device = _known(device)
+def check(spec: BackendSpec) -> None:
+    device = _known(spec.device)
     shim.library()
     if device == GPU:
         opencl.gpu()
@@ -46,21 +47,21 @@ def check(device: str) -> None:
         )
 
 
-def precisions(device: str) -> tuple[Precision, ...]:
-    return PRECISIONS[_known(device)]
+def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
+    return PRECISIONS[_known(spec.device)]
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
     options = precompiled.read_options("armnn", placement.options, OPTIONS)
-    check(placement.device)
+    check(placement.spec)
     if tower == "text":
-        on_cpu = replace(placement, device="cpu", precision="fp32", options={})
+        on_cpu = replace(placement, spec=parse_backend("onnxruntime:cpu"), precision="fp32", options={})
         return onnxruntime.open_backend(model, tower, on_cpu)
     path = precompiled.find_network(
         model, options.get("folder", ""), NETWORKS, "use a model that has one, or set the option armnn.folder"
     )
     settings = Settings(
-        device=_known(placement.device),
+        device=_known(placement.spec.device),
         fp16=placement.precision == "fp16",
         fast_math=options.get("fast_math") == "true",
         threads=placement.threads,

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from twinlens.backends import precompiled
 from twinlens.backends.base import Backend, Placement
+from twinlens.backends.devices import BackendSpec
 from twinlens.backends.rknn import driver, socs
 from twinlens.backends.rknn.inputs import Metadata, fits, input_makers
 from twinlens.backends.rknn.pool import Pool
@@ -16,17 +17,17 @@ from twinlens.model.spec import TOWER_FOLDERS, Precision, Tower
 from twinlens.wire.errors import Code, ServiceError
 
 
-def check(device: str) -> None:
-    socs.resolve(device)
+def check(spec: BackendSpec) -> None:
+    socs.resolve(spec.device)
     driver.library()
 
 
-def precisions(device: str) -> tuple[Precision, ...]:
+def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
     return ("fp16",)
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
-    soc = socs.resolve(placement.device)
+    soc = socs.resolve(placement.spec.device)
     counts = [str(count + 1) for count in range(socs.NPU_CORES[soc])]
     options = precompiled.read_options("rknn", placement.options, {"folder": None, "cores": counts})
     fix = f"make it with `twinlens export --rknn {soc}`"

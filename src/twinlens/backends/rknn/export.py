@@ -18,7 +18,7 @@ from twinlens.wire.errors import Code, ServiceError
 log = logging.getLogger(__name__)
 
 TOOLKIT_SCRIPT = Path(__file__).with_name("toolkit.py")
-LEAST_COSINE = 0.999
+LEAST_SIMULATED_COSINE = 0.999
 
 
 def export_rknn(
@@ -70,7 +70,7 @@ def _compile(model: Model, tower: Tower, soc: str, python: Path, scratch: Path) 
 
     vectors = np.load(scratch / "vectors.npy")
     cosine = float(np.min(np.vecdot(vectors, reference.vectors) / np.linalg.norm(vectors, axis=1)))
-    if not cosine >= LEAST_COSINE:
+    if not cosine >= LEAST_SIMULATED_COSINE:
         raise ServiceError(
             Code.SETUP,
             f"The {tower} tower compiled for {soc} gives other vectors than the model (cosine {cosine:.4f}): "

@@ -24,7 +24,7 @@ class EagerBackend:
         self._network, self._threads = network, placement.threads
         self.description = network.description
         largest = _LARGEST_BATCH
-        if placement.device == "cpu":
+        if placement.spec.shares_processor:
             largest = min(largest, cpu_batch_sizes(network.spec, network.tower)[-1] * placement.threads)
         self.batch_sizes = tuple(range(1, largest + 1))
 
@@ -33,9 +33,14 @@ class EagerBackend:
         if network.tower == "text" and network.spec.text.trimmable:
             batch = batch[:, : text_lengths(batch, network.spec.text).max()]
         with _TURN:
-            if torch.get_num_threads() != self._threads:  # each calling thread has its own count
-                torch.set_num_threads(self._threads)
-            return network(torch.tensor(batch, device=network.device)).cpu().numpy()
+            callers_threads = torch.get_num_threads()
+            torch.set_num_threads(self._threads)
+            try:
+                return network(torch.tensor(batch, device=network.device)).cpu().numpy()
+            finally:
+                torch.set_num_threads(callers_threads)  # the count is the whole program's
 
     def close(self) -> None:
-        vars(self).pop("_network", None)
+        if network := vars(self).pop("_network", None):
+            with _TURN:
+                network.close()

@@ -13,11 +13,18 @@ class Network:
 
     def __init__(self, module: torch.nn.Module, spec: ModelSpec, tower: Tower, placement: Placement) -> None:
         self.spec, self.tower = spec, tower
-        self.device = torch.device(placement.device)
-        self.description = f"torch:{placement.device} {placement.precision}"
+        self.device = torch.device(placement.spec.device)
+        self.description = f"{placement.spec} {placement.precision}"
+        self._on_gpu = not placement.spec.shares_processor
         self._type = _TYPES[placement.precision]
         self._module = module.to(self.device, self._type)
         self._mean, self._std = 255 * torch.tensor([spec.image.mean, spec.image.std], device=self.device)
+
+    def close(self) -> None:
+        """Free the weights, which a cycle among the library's modules may hold, and torch's spare memory."""
+        self._module.to("meta")
+        if self._on_gpu:
+            getattr(torch, self.device.type).empty_cache()
 
     def blank_batch(self, size: int) -> torch.Tensor:
         """On the host."""

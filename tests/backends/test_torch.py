@@ -6,7 +6,8 @@ from tests.backends.contract import check_backend
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
 from tests.fixtures.servers import picture, png, run_twinlens
 from twinlens import Client
-from twinlens.backends import Placement, load_runtime
+from twinlens.backends import Placement, load_runtime, parse_backend
+from twinlens.backends.devices import BackendSpec, Kind
 from twinlens.backends.torch.network import Network
 from twinlens.model import load_model
 from twinlens.model.libraries import library_of
@@ -30,8 +31,10 @@ def model(request, cache_dir):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_contract(device, model, tower):
     runtime = load_runtime("torch")
-    for precision in runtime.precisions(device):
-        backend = runtime.open_backend(model, tower, Placement(device, precision, threads=1))
+    for precision in runtime.precisions(parse_backend(f"torch:{device}")):
+        backend = runtime.open_backend(
+            model, tower, Placement(parse_backend(f"torch:{device}"), precision, threads=1)
+        )
         assert backend.description == f"torch:{device} {precision}"
         check_backend(backend, model, tower, least_cosine=0.9999 if precision == "fp32" else 0.999)
 
@@ -40,7 +43,9 @@ def test_the_contract(device, model, tower):
 def test_a_tower_never_reads_a_value_back_which_a_cuda_graph_could_not_record(model, tower):
     """Tensors on the meta device have no values, so any such read raises."""
     module = library_of(model.source).load_tower(model.source, tower)
-    network = Network(module, model.spec, tower, Placement("meta", "fp16", threads=1))
+    network = Network(
+        module, model.spec, tower, Placement(BackendSpec("torch", "meta", Kind.CUDA), "fp16", threads=1)
+    )
     output = network(network.blank_batch(4).to("meta"))
     assert (output.shape, output.dtype) == ((4, model.spec.dimensions), torch.float32)
 
