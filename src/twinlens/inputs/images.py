@@ -41,6 +41,7 @@ def raise_pillow_limit(max_pixels: int = MAX_PIXELS) -> None:
     """Keeps Pillow's own limit out of the way of `max_pixels`. Call it only in a process that is ours.
 
     The limit is process-wide. It is not switched off, since it also guards a file's tiles and later frames.
+    The AVIF reader stops at half of it, which is where the limit on memory stops that format.
     """
     Image.MAX_IMAGE_PIXELS = max(max_pixels, MAX_PIXELS)
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
