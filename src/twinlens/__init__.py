@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 # These libraries call outside hosts unless told otherwise, some of them on import.
+# This is the one change that twinlens makes to a program that imports it.
 os.environ.update(
     JINA_OPTOUT_TELEMETRY="1",
     ORT_DISABLE_TELEMETRY="1",
@@ -13,10 +14,18 @@ os.environ.update(
 )
 
 if TYPE_CHECKING:
-    from twinlens.client import AsyncClient, Client
-    from twinlens.client.items import Text, Url
-    from twinlens.client.results import Embedding, ItemErrors, Match, TruncationWarning
-    from twinlens.wire.errors import ServiceError
+    from twinlens.client import (
+        AsyncClient,
+        Client,
+        Embedding,
+        ItemErrors,
+        Match,
+        ServiceError,
+        Text,
+        TruncationWarning,
+        Url,
+    )
+    from twinlens.pipeline.in_process import load
 
 __all__ = [
     "AsyncClient",
@@ -28,13 +37,13 @@ __all__ = [
     "Text",
     "TruncationWarning",
     "Url",
+    "load",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """The client brings in Jina, which the numerical core and the command line's help do without."""
-    if name in __all__:
-        for module in ("wire.errors", "client.results", "client.items", "client"):
-            if found := getattr(importlib.import_module(f"twinlens.{module}"), name, None):
-                return found
-    raise AttributeError(f"module 'twinlens' has no attribute {name!r}")
+    """Imported on first use, so that the command line's help waits for no library."""
+    if name not in __all__:
+        raise AttributeError(f"module 'twinlens' has no attribute {name!r}")
+    module = "pipeline.in_process" if name == "load" else "client"
+    return getattr(importlib.import_module(f"twinlens.{module}"), name)

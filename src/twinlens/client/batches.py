@@ -1,32 +1,58 @@
-"""Cuts a stream of items into requests, and reads their replies. Nothing here waits."""
+"""One call's items, cut into requests, and their replies. Nothing here waits."""
 
+import sys
+import time
 from collections import deque
+from collections.abc import Sized
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
-from twinlens.client.channel import Channel
-from twinlens.client.items import Item, to_doc
-from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import ENCODE, RANK, Doc, Request
-from twinlens.wire.requests import (
+from ..wire.errors import Code, ServiceError
+from ..wire.items import Modality
+from ..wire.messages import ENCODE, RANK, Doc, Request
+from ..wire.requests import (
     DROP_IMAGE_CONTENT,
     ITEM_ERRORS,
+    Capacity,
+    ModelInfo,
     add_docs,
     docs_of,
     error_of,
     new_request,
-    read_capacity,
+    read_model_info,
     tag_error,
 )
+from ..wire.scoring import pair_bias
+from .items import Item, is_one_item, modality_of, to_doc
 
 # A request closes at this many bytes, so that it stays far below the server's limit.
 _BATCH_BYTES = 8 << 20
 _LEAST_IN_FLIGHT = 4
 # A text costs little to send, and labels in one request share one encoding of their query.
 _TEXTS_PER_IMAGE = {ENCODE: 4, RANK: 32}
+_PROGRESS_SECONDS = 0.25
 
 
-class Sent(NamedTuple):
+class Transport(Protocol):
+    """The way to the stages: over gRPC, or in this process."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def submit(self, request: Request, has_images: bool) -> Future[Request]:
+        """The reply, which describes its model, or a `ServiceError`. Cancelling the future drops the work."""
+
+    def close(self) -> None: ...
+
+
+class Options(NamedTuple):
+    transport: Transport
+    batch_size: int
+    in_flight: int | None
+    model: str | None
+
+
+class _Sent(NamedTuple):
     # Each one's id is its item's index. Those that the client itself refused are here too, and were not sent.
     docs: list[Doc]
     reply: Future[Request]
@@ -36,87 +62,133 @@ class Sent(NamedTuple):
 class Batches:
     """With a query, the items are its matches on /rank. Without one, they go to /encode."""
 
-    def __init__(self, channel: Channel, batch_size: int, in_flight: int | None, query: Doc | None) -> None:
-        self.sent: deque[Sent] = deque()
-        self._channel = channel
-        self._batch_size = batch_size
-        self._in_flight = in_flight
-        self._query = query
-        self._endpoint = ENCODE if query is None else RANK
-        self._count = 0
+    # Set by the first reply.
+    info: ModelInfo
+
+    def __init__(self, options: Options, items: Any, show_progress: bool, *query: Item) -> None:
+        self.is_one = is_one_item(items)
+        self.items = [items] if self.is_one else items
+        self._options = options
+        self._endpoint = RANK if query else ENCODE
+        self._query = to_doc(*query) if query else None
+        self._modalities: set[Modality] = set()
+        self._sent: deque[_Sent] = deque()
         self._open: list[Doc] = []
         self._open_bytes, self._open_weight = 0, 0.0
+        self._added, self._received, self._finished = 0, 0, False
+        self._show_progress, self._shown_at = show_progress, 0.0
+        if query and isinstance(items, list | tuple):
+            # Mixed candidates are refused before any is read or sent.
+            self._modalities.update(filter(None, map(modality_of, items)))
+            self.bias(None)
 
-    @property
-    def are_enough(self) -> bool:
-        """Whether as many requests are in flight as were asked for, or else as keep the server busy."""
-        if len(self.sent) < (self._in_flight or _LEAST_IN_FLIGHT):
-            return False
-        return (
-            self._in_flight is not None
-            or sum(len(each.docs) for each in self.sent) >= 2 * self._channel.capacity.depth
-            or sum(each.size for each in self.sent) >= _LEAST_IN_FLIGHT * _BATCH_BYTES
-        )
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._sent:
+            self._sent.pop().reply.cancel()
+        self._print_progress("\n")
+
+    def bias(self, logit_bias: float | None) -> float | None:
+        """The bias for this query and its candidates so far. Raises if they mix images and texts."""
+        return pair_bias(_modality(self._query), self._modalities, logit_bias)
 
     def add(self, item: Item) -> None:
         try:
             doc = to_doc(item)
         except ServiceError as error:
             tag_error(doc := Doc(), error)
-        doc.id = str(self._count)
-        self._count += 1
+        if self._query is not None and (doc.text or doc.uri or doc.HasField("tensor") or doc.blob):
+            self._modalities.add(_modality(doc))
+            self.bias(None)
+        doc.id = str(self._added)
+        self._added += 1
         size = doc.ByteSize()
         if self._open and self._open_bytes + size > _BATCH_BYTES:
             self._flush()
         self._open.append(doc)
         self._open_bytes += size
         self._open_weight += 1 / _TEXTS_PER_IMAGE[self._endpoint] if doc.HasField("text") else 1
-        if self._open_weight >= self._batch_size:
+        if self._open_weight >= self._options.batch_size:
             self._flush()
 
     def finish(self) -> None:
         """Send what is left. With no items at all one empty request goes, whose reply describes the model."""
-        if self._open or not self._count:
+        if self._open or not self._added:
             self._flush()
+        self._finished = True
 
-    def cancel(self) -> None:
-        while self.sent:
-            self.sent.pop().reply.cancel()
+    def due(self) -> Future[Request] | None:
+        """The future of the reply that must be received before going on, if one must."""
+        if self._sent and (self._finished or self._are_enough() or self._sent[0].reply.done()):
+            return self._sent[0].reply
+        return None
 
-    def receive(self) -> tuple[Request | None, list[Doc]]:
-        """The oldest request's reply, which must have arrived, and a document for each of its items, in order."""
-        docs, answer, _ = self.sent.popleft()
+    def receive(self) -> list[Doc]:
+        """A document for each item of the oldest request, in order. Its reply must have arrived."""
+        docs, answer, size = self._sent.popleft()
         try:
-            reply = answer.result()
+            docs = self._read(answer.result(), docs)
         except ServiceError as error:
-            if error.code is not Code.TOO_LARGE or not docs:
+            if error.code is not Code.TOO_LARGE or not docs or not answer.exception():
                 raise
             # Halved until it is within this server's limits, or the item that is too large is alone.
             if half := len(docs) // 2:
-                self.sent.extendleft([self._send(docs[half:]), self._send(docs[:half])])
-                return None, []
+                self._sent.extendleft(self._send(part, size // 2) for part in (docs[half:], docs[:half]))
+                return []
             tag_error(docs[0], error)
-            return None, docs
-        self._channel.capacity = read_capacity(reply)
+        self._received += len(docs)
+        if time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
+            self._print_progress("")
+        return docs
+
+    def _read(self, reply: Request, docs: list[Doc]) -> list[Doc]:
+        info = read_model_info(reply)
+        if getattr(self, "info", info).fingerprint != info.fingerprint:
+            raise ServiceError(Code.UNAVAILABLE, f"the server changed its model to {info.model} in mid-call")
+        self.info = info
         answered = docs_of(reply)
         if self._query is not None:
-            if error_in_query := error_of(answered[0]):
-                raise ServiceError(error_in_query.code, f"the query: {error_in_query}")
+            if error := error_of(answered[0]):
+                raise ServiceError(error.code, f"the query: {error}")
             answered = answered[0].matches
-        return reply, sorted([*answered, *filter(error_of, docs)], key=lambda doc: int(doc.id))
+        return sorted([*answered, *filter(error_of, docs)], key=lambda doc: int(doc.id))
+
+    def _are_enough(self) -> bool:
+        """Whether as many requests are in flight as were asked for, or else as keep the server busy."""
+        transport, _, in_flight, _ = self._options
+        return len(self._sent) >= (in_flight or _LEAST_IN_FLIGHT) and (
+            in_flight is not None
+            or sum(len(each.docs) for each in self._sent) >= 2 * transport.capacity.depth
+            or sum(each.size for each in self._sent) >= _LEAST_IN_FLIGHT * _BATCH_BYTES
+        )
 
     def _flush(self) -> None:
-        self.sent.append(self._send(self._open))
+        self._sent.append(self._send(self._open, self._open_bytes))
         self._open, self._open_bytes, self._open_weight = [], 0, 0.0
 
-    def _send(self, docs: list[Doc]) -> Sent:
-        request = new_request(self._endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
-        good = [doc for doc in docs if not error_of(doc)]
-        if self._query is None:
-            add_docs(docs_of(request), good)
-        else:
-            add_docs(docs_of(request), [self._query])
-            add_docs(docs_of(request)[0].matches, good)
-        has_images = any(doc.HasField("blob") or doc.HasField("tensor") for doc in good)
-        data = request.SerializeToString()
-        return Sent(docs, self._channel.submit(data, has_images), len(data))
+    def _send(self, docs: list[Doc], size: int) -> _Sent:
+        model = self._options.model
+        endpoint = f"{self._endpoint}/{model}" if model else self._endpoint
+        request = new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
+        good, field = [doc for doc in docs if not error_of(doc)], docs_of(request)
+        if self._query is not None:
+            add_docs(field, [self._query])
+            field = field[0].matches
+        add_docs(field, good)
+        return _Sent(docs, self._options.transport.submit(request, has_images(good)), size)
+
+    def _print_progress(self, end: str) -> None:
+        if self._show_progress:
+            total = f"/{len(self.items):,}" if isinstance(self.items, Sized) else ""
+            print(f"\rEncoded {self._received:,}{total}", end=end, file=sys.stderr, flush=True)
+            self._shown_at = time.monotonic()
+
+
+def has_images(docs: list[Doc]) -> bool:
+    return any(doc.HasField("blob") or doc.HasField("tensor") for doc in docs)
+
+
+def _modality(doc: Doc) -> Modality:
+    return "text" if doc.HasField("text") else "image"

@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import IMAGE_BYTES_KEY, UNARY_METHOD, Request
-from twinlens.wire.requests import Capacity
-from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
+from ..wire.errors import Code, ServiceError
+from ..wire.messages import IMAGE_BYTES_KEY, UNARY_METHOD, Request
+from ..wire.requests import Capacity, read_capacity
+from ..wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # A server that has never answered is more likely misnamed than restarting.
@@ -28,7 +28,7 @@ _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 
 class Channel:
     def __init__(
-        self, server: str, api_key: str | None, ca_file: Path | None, timeout: float | None, retry_for: float
+        self, server: str, api_key: str | None, ca_file: Any, timeout: float | None, retry_for: float
     ) -> None:
         url = urlsplit(server if "://" in server else f"grpc://{server}")
         if url.scheme not in ("grpc", "grpcs") or not url.hostname:
@@ -45,13 +45,14 @@ class Channel:
         options = (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
         self._open = partial(grpc.insecure_channel, self.target, options)
         if url.scheme == "grpcs":
-            credentials = grpc.ssl_channel_credentials(ca_file and ca_file.read_bytes())
+            credentials = grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
             self._open = partial(grpc.secure_channel, self.target, credentials, options)
         self._connections = [_Connection(self._open())]
         self._lock, self._closed = threading.Lock(), False
 
-    def submit(self, data: bytes, has_images: bool) -> Future[Request]:
+    def submit(self, request: Request, has_images: bool) -> Future[Request]:
         """Cancelling the future cancels the call, and the server drops the work."""
+        data = request.SerializeToString()
         announcement = [(IMAGE_BYTES_KEY, str(len(data)))] if has_images else []
         return _Call(self, self._least_busy(), data, self._metadata + announcement).reply
 
@@ -124,6 +125,7 @@ class _Call:
         channel = self._channel
         if call.code() == grpc.StatusCode.OK:
             channel.has_answered = True
+            channel.capacity = read_capacity(call.result())
             self._settle(call.result())
             return
         error = from_rpc_error(call)

@@ -1,9 +1,3 @@
-"""The endings of image files' names. They say what a user means; what a file is, its bytes say."""
+"""Moved to `twinlens.wire.suffixes`."""
 
-import re
-
-_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|avif|hei[cf]|hif|tiff?|bmp|gif)$", re.IGNORECASE)
-
-
-def has_image_suffix(name: str) -> bool:
-    return bool(_IMAGE_SUFFIX.search(name[-6:]))
+from twinlens.wire.suffixes import has_image_suffix as has_image_suffix

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import Doc, Request
+from .errors import Code, ServiceError
+from .messages import Doc, Request
 
 # Parameters of a request.
 DROP_IMAGE_CONTENT = "drop_image_content"
@@ -96,7 +96,7 @@ def write_capacity(reply: Request, capacity: Capacity) -> None:
 
 
 def read_capacity(reply: Request) -> Capacity:
-    results = reply.parameters[RESULTS][_OURS]
+    results = reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(_OURS)
     return Capacity(**{name: int(results[name]) for name in Capacity._fields if name in results})
 
 

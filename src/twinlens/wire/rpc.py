@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from twinlens.wire.errors import STATUSES, Code, ServiceError
+from .errors import STATUSES, Code, ServiceError
 
 CODE_KEY = "twinlens-code"
 _CODES = {status.grpc: code for code, status in STATUSES.items()} | {"CANCELLED": Code.UNAVAILABLE}

@@ -5,8 +5,7 @@ import io
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from twinlens.inputs.orientation import read_orientation
-from twinlens.wire.errors import Code, ServiceError
+from ..wire.errors import Code, ServiceError
 
 _TIFF_MODES = {"CMYK", "F", "I", "I;16L", "LAB"}
 # Modes that no file holds.
@@ -33,13 +32,20 @@ def _untouched_jpeg(image: Image.Image) -> bytes | None:
 
 
 def _header(image: Image.Image) -> tuple[object, ...]:
-    return image.size, image.mode, read_orientation(image), image.info.get("icc_profile")
+    return image.size, image.mode, _orientation(image), image.info.get("icc_profile")
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return range(1, 9).index(image.getexif()[ExifTags.Base.Orientation]) + 1
+    except Exception:  # absent or damaged, and Pillow's parser fails in many ways
+        return 1
 
 
 def _encode(image: Image.Image) -> bytes:
     image.load()
     exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = read_orientation(image).tag
+    exif[ExifTags.Base.Orientation] = _orientation(image)
     profile = image.info.get("icc_profile")
     if image.mode == "I;16N":
         image = Image.frombytes("I;16", image.size, image.tobytes(), "raw", "I;16N")

@@ -6,8 +6,8 @@ from PIL import Image, ImageOps
 
 from tests.inputs import pictures
 from tests.inputs.pictures import SQUASH, difference, saved, scene, squashed
+from twinlens.client.lossless import pil_to_bytes
 from twinlens.inputs.images import ImagePreprocessor
-from twinlens.inputs.lossless import pil_to_bytes
 from twinlens.wire.errors import ServiceError
 
 seen = ImagePreprocessor(SQUASH).from_bytes

@@ -1,7 +1,7 @@
 import pytest
 
-from twinlens.inputs.uris import decode_data_uri
 from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.uris import decode_data_uri
 
 
 @pytest.mark.parametrize(

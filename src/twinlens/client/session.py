@@ -1,0 +1,160 @@
+"""`encode`, `stream`, `rank` and `info` over any transport, for threads and for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import aclosing, suppress
+from typing import Self
+
+from ..wire.errors import ServiceError
+from ..wire.messages import Doc
+from ..wire.requests import ModelInfo
+from .batches import Batches, Options, Transport
+from .items import Item
+from .results import Embedding, Match, Vector, as_embedding, as_scored, to_matches, to_vectors
+
+
+class BaseSession:
+    def __init__(
+        self,
+        transport: Transport,
+        batch_size: int = 32,
+        in_flight: int | None = None,
+        model: str | None = None,
+    ) -> None:
+        if batch_size < 1 or (in_flight is not None and in_flight < 1):
+            raise ValueError("batch_size and in_flight must be at least 1")
+        self._options = Options(transport, batch_size, in_flight, model)
+
+
+class Session(BaseSession):
+    """Threads may share it."""
+
+    def encode(self, items: Item | Iterable[Item], *, show_progress: bool = False) -> Vector:
+        """Unit vectors as an [n, dimensions] array, or one vector for one item.
+
+        Bad items raise `ItemErrors`, which also carries the vectors of the good ones.
+        """
+        batches = Batches(self._options, items, show_progress)
+        return to_vectors(list(map(as_embedding, _run(batches))), batches)
+
+    def stream(
+        self, items: Item | Iterable[Item], *, show_progress: bool = False
+    ) -> Generator[Embedding, None, None]:
+        """Each item's vector or error, in order, in flat memory however many items there are."""
+        for doc in _run(Batches(self._options, items, show_progress)):
+            yield as_embedding(doc)
+
+    def rank(
+        self,
+        query: Item,
+        candidates: Iterable[Item],
+        *,
+        top_k: int | None = None,
+        show_progress: bool = False,
+    ) -> list[Match]:
+        """The candidates, which are all images or all texts, best first.
+
+        Bad ones raise `ItemErrors`, which also carries the ranking of the rest.
+        """
+        batches = Batches(self._options, candidates, show_progress, query)
+        return to_matches(list(map(as_scored, _run(batches))), batches, top_k)
+
+    def info(self) -> ModelInfo:
+        """The model's name, fingerprint and dimensions."""
+        list(_run(batches := Batches(self._options, [], False)))
+        return batches.info
+
+    def close(self) -> None:
+        self._options.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSession(BaseSession):
+    """`Session` for asyncio. It also takes asynchronous iterables."""
+
+    async def encode(
+        self, items: Item | Iterable[Item] | AsyncIterable[Item], *, show_progress: bool = False
+    ) -> Vector:
+        batches = Batches(self._options, items, show_progress)
+        return to_vectors([as_embedding(doc) async for doc in _run_async(batches)], batches)
+
+    async def stream(
+        self, items: Item | Iterable[Item] | AsyncIterable[Item], *, show_progress: bool = False
+    ) -> AsyncGenerator[Embedding, None]:
+        async with aclosing(_run_async(Batches(self._options, items, show_progress))) as docs:
+            async for doc in docs:
+                yield as_embedding(doc)
+
+    async def rank(
+        self,
+        query: Item,
+        candidates: Iterable[Item] | AsyncIterable[Item],
+        *,
+        top_k: int | None = None,
+        show_progress: bool = False,
+    ) -> list[Match]:
+        batches = await asyncio.to_thread(Batches, self._options, candidates, show_progress, query)
+        return to_matches([as_scored(doc) async for doc in _run_async(batches)], batches, top_k)
+
+    async def info(self) -> ModelInfo:
+        await anext(_run_async(batches := Batches(self._options, [], False)), None)
+        return batches.info
+
+    async def close(self) -> None:
+        self._options.transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _run(batches: Batches) -> Iterator[Doc]:
+    def arrivals() -> Iterator[Doc]:
+        while reply := batches.due():
+            wait([reply])
+            yield from batches.receive()
+
+    with batches:
+        for item in batches.items:
+            batches.add(item)
+            yield from arrivals()
+        batches.finish()
+        yield from arrivals()
+
+
+async def _run_async(batches: Batches) -> AsyncGenerator[Doc, None]:
+    async def arrivals() -> list[Doc]:
+        docs = []
+        while reply := batches.due():
+            # `receive` raises the error, or records it on an item.
+            with suppress(ServiceError):
+                await asyncio.wrap_future(reply)
+            docs += batches.receive()
+        return docs
+
+    with batches:
+        items = batches.items
+        async for item in items if isinstance(items, AsyncIterable) else _as_async(items):
+            if isinstance(item, str | bytes):
+                batches.add(item)
+            else:
+                # Reading a file or packing a picture would hold up the event loop.
+                await asyncio.to_thread(batches.add, item)
+            for doc in await arrivals():
+                yield doc
+        batches.finish()
+        for doc in await arrivals():
+            yield doc
+
+
+async def _as_async(items: Iterable[Item]) -> AsyncIterator[Item]:
+    for item in items:
+        yield item
