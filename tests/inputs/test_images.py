@@ -250,7 +250,8 @@ def test_colour_key(depth, colour_type):
     result = preprocessor.from_bytes(
         pictures.raw_png((SIZE, SIZE), depth, colour_type, rows, [key] * channels)
     )
-    assert (result[0::2] == 255).all()
+    # White stripes are seen on a dark background.
+    assert (result[0::2] == (64 if other else 255)).all()
     assert (result[1::2] == 255 * other).all()
 
 

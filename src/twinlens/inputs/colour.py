@@ -29,27 +29,30 @@ class Colours:
         profile = _read_profile(image.info.get("icc_profile"), mode)
         self._early = profile.transform if profile and not profile.can_wait else None
         self._late = profile.transform if profile and profile.can_wait else None
+        # Whether the background showed in a strip so far. Many opaque pictures have an alpha channel.
+        self.shows_background = False
 
-    def rgb_strips(self, first: int, last: int) -> Iterator[Image.Image]:
-        """Bands of the rows from `first` up to `last`, as RGB over white."""
+    def rgb_strips(self, first: int, last: int, background: str) -> Iterator[Image.Image]:
+        """Bands of the rows from `first` up to `last`, as RGB."""
         levels = _black_and_white(self._image) if self._image.mode[0] in "IF" else None
         for strip in _strips(self._image, first, last):
-            yield self._to_rgb(_to_8_bits(strip, *levels) if levels else strip)
+            yield self._to_rgb(_to_8_bits(strip, *levels) if levels else strip, background)
 
     def finish(self, resized: Image.Image) -> Image.Image:
         return self._late.apply(resized) if self._late else resized
 
-    def _to_rgb(self, strip: Image.Image) -> Image.Image:
+    def _to_rgb(self, strip: Image.Image, background: str) -> Image.Image:
         alpha = None
         if strip.has_transparency_data:
             strip = strip.convert("RGBA")
             alpha = strip.getchannel("A")
         if self._early:
             strip = self._early.apply(strip.convert(self._early.input_mode))
-        if alpha:
-            background = Image.new("RGB", strip.size, "white")
-            background.paste(strip, mask=alpha)
-            return background
+        if alpha and alpha.getextrema() != (255, 255):
+            self.shows_background = True
+            opaque = Image.new("RGB", strip.size, background)
+            opaque.paste(strip, mask=alpha)
+            return opaque
         return strip if strip.mode == "RGB" else strip.convert("RGB")
 
 
@@ -86,7 +89,7 @@ def _to_8_bits(strip: Image.Image, black: float, white: float) -> Image.Image:
     samples = np.asarray(strip).astype(np.float64)
     scaled = np.nan_to_num((samples - black) * (255 / (white - black)))
     if "transparency" in strip.info:
-        scaled[samples == strip.info["transparency"]] = 255
+        scaled = np.dstack([scaled, 255 * (samples != strip.info["transparency"])])
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
 
 

@@ -56,6 +56,14 @@ def _open_avif(file: io.BytesIO) -> ImageFile:
         return AvifImagePlugin.AvifImageFile(io.BytesIO(file.getvalue().replace(b"\0Exif", b"\0skip", 1)))
 
 
+class _Gif(GifImagePlugin.GifImageFile):
+    def __setattr__(self, name: str, value: object) -> None:
+        # Pillow enlarges the canvas for a later frame while it seeks, before the size could be checked.
+        if name == "_size" and getattr(self, "_im", None) is not None and value != self.size:
+            raise ValueError("a frame lies outside the canvas")
+        super().__setattr__(name, value)
+
+
 # The first brand and the version, then the other brands, are four bytes each.
 _BRAND = rb"....ftyp(?:....){0,10}"
 
@@ -67,7 +75,7 @@ _FORMATS = (
     Format("HEIC", _BRAND + rb"(?:hei[cxms]|hev[cxms]|mif1|msf1)", HeifImageFile, 7),
     Format("TIFF", rb"II[*+]\0|MM\0[*+]", TiffImagePlugin.TiffImageFile, 8),
     Format("BMP", rb"BM.{13}\0\0\0", BmpImagePlugin.BmpImageFile, 4),
-    Format("GIF", rb"GIF8[79]a", GifImagePlugin.GifImageFile, 4),
+    Format("GIF", rb"GIF8[79]a", _Gif, 4),
 )
 
 _UNSUPPORTED = {

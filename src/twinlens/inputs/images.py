@@ -5,7 +5,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,15 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from twinlens.inputs import jpeg
+from twinlens.inputs import jpeg, visibility
 from twinlens.inputs.arrays import array_size, array_to_image
 from twinlens.inputs.colour import Colours
 from twinlens.inputs.formats import Format, identify
 from twinlens.inputs.limits import MAX_PIXELS, HeavyImage
 from twinlens.inputs.orientation import Box, read_orientation
-from twinlens.inputs.resample import resample
+from twinlens.inputs.resample import Size, resample
 from twinlens.inputs.spec import ImageSpec
+from twinlens.inputs.visibility import Pixels
 from twinlens.wire.errors import Code, ServiceError
 
 # Resizing needs memory for each row and column, however thin the picture is.
@@ -35,6 +36,10 @@ _FILTER_REACH = 3
 _BYTES_PER_ALLOWED_PIXEL = 6
 # A picture is heavy if decoding it takes more memory than this, or goes through more pixels.
 _HEAVY_BYTES, _HEAVY_PIXELS = 200_000_000, 100_000_000
+# After a blank first frame, this many more are tried, as long as they have no more than _HEAVY_PIXELS in all.
+_MAX_FRAMES = 250
+# A later frame is drawn over copies of the earlier ones.
+_BYTES_PER_LATER_PIXEL = 16
 
 
 def raise_pillow_limit(max_pixels: int = MAX_PIXELS) -> None:
@@ -56,32 +61,63 @@ class ImagePreprocessor:
         self._max_pixels = max_pixels
         self._max_memory = _BYTES_PER_ALLOWED_PIXEL * max(max_pixels, MAX_PIXELS)
 
-    def from_bytes(self, data: bytes, *, light_only: bool = False) -> NDArray[np.uint8]:
-        """With `light_only`, raises `HeavyImage` for a heavy picture, having read only its header."""
+    def from_bytes(self, data: bytes, *, light_only: bool = False) -> Pixels:
+        """With `light_only`, raises `HeavyImage` in place of decoding a heavy picture or frame."""
         file_format = identify(data)
+
+        def admit(size: Size, memory: int) -> None:
+            self._check_size(size)
+            self._check_memory(memory, file_format)
+            if light_only and (memory > _HEAVY_BYTES or math.prod(size) > _HEAVY_PIXELS):
+                raise HeavyImage
+
         with _explained(file_format), contextlib.closing(file_format.open(io.BytesIO(data))) as image:
             size, drafted, memory = image.size, None, 0
-            self._check_size(size)
             if isinstance(image, JpegImageFile):
                 memory = jpeg.coefficient_bytes(image, data)
                 drafted = jpeg.draft(image, data, self._short_side * _OVERSAMPLING)
             elif isinstance(image, PngImageFile):
                 _scale_colour_key(image)
-            memory += image.width * image.height * file_format.bytes_per_pixel
-            self._check_memory(memory, file_format)
-            if light_only and (memory > _HEAVY_BYTES or math.prod(size) > _HEAVY_PIXELS):
-                raise HeavyImage
+            admit(size, memory + image.width * image.height * file_format.bytes_per_pixel)
             if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
                 image.seek(1)
             image.load()
-            return self._fit(image, size, drafted) if drafted else self._fit(image, image.size, image.size)
+            pixels = self._fit(image, size, drafted) if drafted else self._fit(image, image.size, image.size)
+            if getattr(image, "is_animated", False) and not visibility.contrast(pixels):
+                return self._after_blank_start(image, pixels, admit)
+            return pixels
 
-    def from_array(self, array: NDArray[Any]) -> NDArray[np.uint8]:
+    def _after_blank_start(
+        self, image: Image.Image, best: Pixels, admit: Callable[[Size, int], None]
+    ) -> Pixels:
+        """The first frame that is clear, or else the one with the most contrast."""
+        most, spent = 0.0, 0
+        admit(image.size, math.prod(image.size) * _BYTES_PER_LATER_PIXEL)
+        while most < visibility.CLEAR_CONTRAST:
+            try:
+                image.seek(image.tell() + 1)
+            except EOFError:
+                break
+            spent += max(math.prod(image.size), _HEAVY_PIXELS // _MAX_FRAMES)
+            if spent > _HEAVY_PIXELS:
+                if most:
+                    break
+                raise ServiceError(
+                    Code.TOO_LARGE, "the image starts with too many blank frames: send the one that you mean"
+                )
+            admit(image.size, math.prod(image.size) * _BYTES_PER_LATER_PIXEL)  # pages differ in size
+            image.load()
+            pixels = self._fit(image, image.size, image.size)
+            if (contrast := visibility.contrast(pixels)) > most:
+                best, most = pixels, contrast
+        return best
+
+    def from_array(self, array: NDArray[Any]) -> Pixels:
         size = array_size(array)
         self._check_size(size)
         return self._fit(array_to_image(array), size, size)
 
-    def _check_size(self, size: tuple[int, int]) -> None:
+    def _check_size(self, size: Size) -> None:
         width, height = size
         if width * height > self._max_pixels:
             limit = f"{self._max_pixels:,} pixels (the max_pixels setting)"
@@ -99,15 +135,22 @@ class ImagePreprocessor:
                 f"of {self._max_memory / 1e6:,.0f} MB (which grows with the max_pixels setting)",
             )
 
-    def _fit(
-        self, image: Image.Image, full_size: tuple[int, int], extent: tuple[float, float]
-    ) -> NDArray[np.uint8]:
+    def _fit(self, image: Image.Image, full_size: Size, extent: tuple[float, float]) -> Pixels:
         """`extent` is the picture's size in the pixels of `image`, whose last ones may be partly outside."""
         # Turning comes last, when there is little left to turn.
         orientation, colours = read_orientation(image), Colours(image)
         left, top, right, bottom = orientation.stored_box(self._view(*orientation.upright_size(full_size)))
         box = (left * extent[0], top * extent[1], right * extent[0], bottom * extent[1])
-        return np.array(orientation.upright(colours.finish(self._resize(image, colours, box))))
+
+        def over(background: str) -> Pixels:
+            return np.array(
+                orientation.upright(colours.finish(self._resize(image, colours, box, background)))
+            )
+
+        pixels = over("white")
+        if colours.shows_background and visibility.is_hidden_by_white(pixels, dark := over(visibility.DARK)):
+            return dark
+        return pixels
 
     def _view(self, width: int, height: int) -> Box:
         """The part of the picture that the model sees, in fractions of its sides.
@@ -127,7 +170,7 @@ class ImagePreprocessor:
         (left, right), (top, bottom) = span(width), span(height)
         return left, top, right, bottom
 
-    def _resize(self, image: Image.Image, colours: Colours, box: Box) -> Image.Image:
+    def _resize(self, image: Image.Image, colours: Colours, box: Box, background: str) -> Image.Image:
         """Across, a strip at a time, and then down. The other order rounds and clips differently."""
         size, filter_name = self._spec.size, self._spec.filter
         left, top, right, bottom = box
@@ -138,7 +181,7 @@ class ImagePreprocessor:
             rgbx, rows = strip.tobytes("raw", "RGBX"), strip.height
             return resample(rgbx, strip.size, (left, 0, right, rows), (size, rows), filter_name)
 
-        narrow = b"".join(map(across, colours.rgb_strips(first, last)))
+        narrow = b"".join(map(across, colours.rgb_strips(first, last, background)))
         box = (0, top - first, size, bottom - first)
         square = resample(narrow, (size, last - first), box, (size, size), filter_name)
         return Image.frombytes("RGB", (size, size), square, "raw", "RGBX")
