@@ -38,7 +38,7 @@ def test_a_spec_names_a_runtime_and_a_device(text, runtime, device):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("tensorflow", "openvino, onnxruntime"),
+        ("tensorflow", "auto, cpu, openvino:CPU, .*onnxruntime:cpu"),
         ("openvino:AUTO", "openvino:GPU"),
         ("torch:cuda:x", "torch:cuda:0"),
     ],

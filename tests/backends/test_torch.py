@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -31,7 +33,7 @@ def model(request, cache_dir):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_contract(device, model, tower):
     runtime = load_runtime("torch")
-    for precision in runtime.precisions(parse_backend(f"torch:{device}")):
+    for precision in runtime.check(parse_backend(f"torch:{device}")):
         backend = runtime.open_backend(
             model, tower, Placement(parse_backend(f"torch:{device}"), precision, threads=1)
         )
@@ -48,6 +50,18 @@ def test_a_tower_never_reads_a_value_back_which_a_cuda_graph_could_not_record(mo
     )
     output = network(network.blank_batch(4).to("meta"))
     assert (output.shape, output.dtype) == ((4, model.spec.dimensions), torch.float32)
+
+
+def test_a_tower_leaves_the_program_s_thread_count_and_frees_its_weights(model):
+    before = torch.get_num_threads()
+    placement = Placement(parse_backend("torch:cpu"), "fp32", threads=before + 1)
+    backend = load_runtime("torch").open_backend(model, "image", placement)
+    backend.run(model.reference("image").inputs[:1])
+    with ThreadPoolExecutor(1) as new_thread:
+        assert torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == before
+    module = backend._network._module
+    backend.close()
+    assert all(weight.is_meta for weight in module.parameters())
 
 
 def test_the_server_gives_the_vectors_of_transformers(serving, tiny_siglip2):

@@ -1,7 +1,7 @@
 import re
 
 from tests.fixtures.servers import CHECKOUT, run_twinlens
-from twinlens.backends import RUNTIMES, parse_backend
+from twinlens.backends import DEVICES, parse_backend
 from twinlens.cli import doctor
 
 
@@ -15,7 +15,7 @@ def test_it_lists_every_device_with_its_precisions_or_a_reason_and_a_fix():
     done = run_twinlens("doctor", CUDA_VISIBLE_DEVICES="")
     found = rows(done.stdout)
     assert (done.returncode, done.stderr) == (0, "")
-    assert list(found) == [f"{name}:{d}".rstrip(":") for name, info in RUNTIMES.items() for d in info.devices]
+    assert list(found) == list(DEVICES)
     assert found["onnxruntime:cpu"] == ["usable", "fp32, int8"]
     assert found["torch:cuda:0"][0] == "unusable"
     assert "; install NVIDIA's driver" in found["torch:cuda:0"][1]
@@ -43,6 +43,6 @@ def test_a_runtime_that_hangs_is_given_up_on(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import time; time.sleep(600)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(doctor, "_PATIENCE_SECONDS", 0.5)
-    (finding,) = doctor._examine([parse_backend("torch:cpu")]).values()
+    finding = doctor._examine(parse_backend("torch:cpu"))
     assert not finding.usable
     assert "gave no answer" in finding.detail

@@ -1,3 +1,4 @@
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -7,11 +8,12 @@ from PIL import Image, ImageOps
 
 from tests.fixtures.checkpoints import TINY_DIMENSIONS, reference_image_vectors, reference_text_vectors
 from twinlens import probes
-from twinlens.inference.encoder import Encoder
+from twinlens.backends import parse_backend
+from twinlens.inference.encoder import Choice, Encoder
 from twinlens.inference.selection import choose
 from twinlens.inputs.images import ImagePreprocessor
 from twinlens.inputs.texts import TextPreprocessor
-from twinlens.model import load_model
+from twinlens.model import cache, load_model
 from twinlens.model.feed import Feed
 from twinlens.model.spec import TOWERS
 from twinlens.wire.errors import Code, ServiceError
@@ -119,6 +121,32 @@ def test_damaged_weights_do_not_pass_the_reference_check(tiny_siglip2, tmp_path)
     with pytest.raises(ServiceError, match="disagrees with the model's reference text vectors") as raised:
         open_encoder(model)
     assert raised.value.code == Code.SETUP
+
+
+@pytest.mark.parametrize("writable", [True, False])
+@pytest.mark.parametrize("damage", [np.zeros_like, np.flip], ids=["refused", "wrong vectors"])
+@pytest.mark.parametrize("backend", ["openvino:CPU", "onnxruntime:cpu"])
+def test_a_compiled_tower_that_does_not_work_is_compiled_again(
+    backend, damage, writable, tiny_siglip2, tmp_path, monkeypatch, caplog
+):
+    model = load_model(str(tiny_siglip2), tmp_path)
+    choice = Choice(parse_backend(backend), {"image": "fp32"})
+    Encoder.open(model, choice, threads=1, towers=("image",)).close()
+    (folder,) = (path for path in model.folder.glob(f"image-{choice.backend.runtime}-*") if path.is_dir())
+    largest = max(folder.iterdir(), key=lambda path: path.stat().st_size)
+    words = np.memmap(largest, np.uint32, "r+", shape=largest.stat().st_size // 4)
+    stretch = words if damage is np.zeros_like else words[len(words) // 4 : len(words) // 2]
+    stretch[:] = damage(stretch).copy()
+    # As after a change of driver, the cache itself sees nothing wrong.
+    monkeypatch.setattr(cache, "ensure", lambda *a, real=cache.ensure: a[0] if a[0].exists() else real(*a))
+    if not writable:
+        monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
+
+    inputs, expected = model.reference("image")
+    for _ in range(2):
+        with closing(Encoder.open(model, choice, threads=1, towers=("image",))) as encoder:
+            assert np.vecdot(encoder.encode("image", inputs), expected).min() > 0.9999
+    assert caplog.text.count(str(folder)) == (1 if writable else 2)
 
 
 @pytest.mark.real_model

@@ -1,12 +1,15 @@
 import errno
 import os
 import pickle
+import subprocess
+import sys
 from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from twinlens.backends import machine
 from twinlens.inference import encoder, selection
 from twinlens.inference.encoder import Encoder
 from twinlens.inference.selection import choose
@@ -22,11 +25,12 @@ def model(tiny_siglip2, tmp_path):
 @pytest.fixture
 def device(monkeypatch):
     """A runtime on a made-up clock. `ways` has each precision's seconds and cosine, or a pair for a tower."""
-    state = SimpleNamespace(ways={}, now=0.0, opened=0)
+    state = SimpleNamespace(ways={}, now=0.0, opened=0, checked=[], faults={})
 
     def open_backend(model, tower, placement):
         state.opened += 1
         seconds, cosine = state.ways.get((placement.precision, tower)) or state.ways[placement.precision]
+        seconds /= 1 if placement.spec.shares_processor else 10
         inputs, vectors = model.reference(tower)
 
         def run(batch, alone=False):
@@ -37,13 +41,17 @@ def device(monkeypatch):
 
         return SimpleNamespace(description="fake", batch_sizes=(1,), concurrency=1, run=run, close=list)
 
-    def precisions(_):
+    def check(spec):
+        state.checked.append(str(spec))
+        if str(spec) in state.faults:
+            raise state.faults[str(spec)]
         return tuple(way for way in state.ways if isinstance(way, str))
 
-    runtime = SimpleNamespace(check=str, precisions=precisions, open_backend=open_backend)
+    runtime = SimpleNamespace(check=check, open_backend=open_backend)
     for module in (selection, encoder):
         monkeypatch.setattr(module, "load_runtime", lambda _: runtime)
-    monkeypatch.setattr(selection, "time", SimpleNamespace(process_time=lambda: state.now, perf_counter=None))
+    clocks = dict.fromkeys(["process_time", "perf_counter"], lambda: state.now)
+    monkeypatch.setattr(selection, "time", SimpleNamespace(**clocks))
     return state
 
 
@@ -85,6 +93,77 @@ def test_the_choice_is_remembered_for_this_machine_only(device, model, monkeypat
 
     monkeypatch.setattr(selection, "describe_machine", lambda _: ["another"])
     assert choose(model, "openvino", threads=2).precisions["image"] == "fp32"
+
+
+NVIDIA = "pci:v000010DEd00002684sv00001043sd000088E2bc03sc00i00\n"
+NVIDIAS_AUDIO = "pci:v000010DEd000022BAsv00001043sd000088E2bc04sc03i00\n"
+NO_DRIVER = {
+    "torch:cuda:0": ModuleNotFoundError("No module named 'torch'"),
+    "onnxruntime:cuda:0": RuntimeError("CUDA failure 35: driver version is insufficient"),
+    "openvino:GPU": RuntimeError("OpenVINO finds only CPU"),
+}
+
+
+@pytest.fixture
+def plug_in(device, tmp_path, monkeypatch):
+    """Gives a machine whose GPU runtimes all fail one PCI device."""
+    device.ways, device.faults = {"fp32": (4, 1)}, dict(NO_DRIVER)
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (slot := tmp_path / "sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
+    return (slot / "modalias").write_text
+
+
+def test_a_gpu_that_fails_is_reported_at_every_start_until_it_is_repaired(plug_in, device, model):
+    plug_in(NVIDIA)
+    for _ in range(2):
+        device.opened = 0
+        choice = choose(model, threads=1)
+        assert choice.backend.shares_processor
+        assert choice.passed_over == (
+            "torch:cuda:0 cannot be used: No module named 'torch'",
+            "onnxruntime:cuda:0 cannot be used: CUDA failure 35: driver version is insufficient",
+        )
+    assert device.opened == 0, "the processor was measured again"
+    del device.faults["onnxruntime:cuda:0"]
+    choice = choose(model, threads=1)
+    assert (str(choice.backend), choice.passed_over) == ("onnxruntime:cuda:0", ())
+
+
+def test_a_gpu_without_its_runtime_is_reported_without_another_try(plug_in, device, model):
+    plug_in(NVIDIA)
+    device.faults["onnxruntime:cuda:0"] = NotImplementedError("this build has no CUDAExecutionProvider")
+    first = choose(model, threads=1)
+    device.checked.clear()
+    assert choose(model, threads=1) == first
+    assert (len(first.passed_over), device.checked) == (2, [])
+
+
+@pytest.mark.parametrize(("card", "visible"), [(NVIDIAS_AUDIO, "0"), (NVIDIA, ""), (NVIDIA, "-1")])
+def test_nothing_is_said_of_a_gpu_that_is_absent_or_hidden(card, visible, plug_in, model, monkeypatch):
+    plug_in(card)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert choose(model, threads=1).passed_over == ()
+
+
+def test_cpu_leaves_a_faster_gpu_alone(plug_in, device, model):
+    plug_in(NVIDIA)
+    device.faults.clear()
+    assert choose(model, "cpu", threads=1).backend.shares_processor
+    assert set(device.checked) == {"openvino:CPU", "onnxruntime:cpu"}
+    assert not choose(model, "auto", threads=1).backend.shares_processor
+
+
+def test_a_remembered_choice_imports_no_runtime(tiny_clip, cache_dir):
+    choose(load_model(str(tiny_clip), cache_dir), "cpu", threads=1)
+    script = (
+        "import pathlib, sys\n"
+        "from twinlens.inference.selection import choose\n"
+        "from twinlens.model import load_model\n"
+        "choose(load_model(sys.argv[1], pathlib.Path(sys.argv[2])), 'cpu', threads=1)\n"
+        "print(*{'onnx', 'onnxruntime', 'openvino', 'torch'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tiny_clip, cache_dir]).split() == []
 
 
 def test_auto_finds_a_real_back_end(tiny_clip, cache_dir):

@@ -1,12 +1,12 @@
-"""The runtimes that can run a tower. A new one is a module here and a row in `RUNTIMES`."""
+"""The runtimes that can run a tower. A new one is a module here and its rows in `DEVICES`."""
 
 import importlib
 from typing import cast
 
 from twinlens.backends.base import Backend, Placement, Runtime
-from twinlens.backends.devices import AUTOMATIC, RUNTIMES, BackendSpec, parse_backend
+from twinlens.backends.devices import AUTOMATIC, DEVICES, BackendSpec, parse_backend
 
-__all__ = ["AUTOMATIC", "RUNTIMES", "Backend", "BackendSpec", "Placement", "load_runtime", "parse_backend"]
+__all__ = ["AUTOMATIC", "DEVICES", "Backend", "BackendSpec", "Placement", "load_runtime", "parse_backend"]
 
 
 def load_runtime(name: str) -> Runtime:

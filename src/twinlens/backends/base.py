@@ -56,14 +56,11 @@ class Backend(Protocol):
 class Runtime(Protocol):
     """What each back end's module defines. Native code loads on first use, never on import."""
 
-    def check(self, spec: BackendSpec) -> None:
-        """Raise a SETUP error, with the reason and the fix, unless the device can be used.
+    def check(self, spec: BackendSpec) -> tuple[Precision, ...]:
+        """The precisions that the device runs, the most exact first, or a SETUP error with a reason and a fix.
 
-        Its cause is a ModuleNotFoundError if only installing something can help.
+        The error's cause is a ModuleNotFoundError or NotImplementedError if trying again cannot help.
         """
-
-    def precisions(self, spec: BackendSpec) -> tuple[Precision, ...]:
-        """The precisions that the device runs, the most exact first."""
 
     def open_backend(self, model: "Model", tower: Tower, placement: Placement) -> Backend: ...
 

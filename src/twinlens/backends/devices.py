@@ -3,40 +3,27 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 from twinlens.wire.errors import Code, ServiceError
 
 Kind = Enum("Kind", "CPU CUDA TENSORRT COREML MPS INTEL_GPU INTEL_NPU MALI ROCKCHIP")
-
-
-class RuntimeInfo(NamedTuple):
-    # The kind of each device, by a pattern for the part of a SPEC after the runtime's name.
-    kinds: dict[str, Kind]
-    # What `doctor` lists. The first is the default.
-    devices: tuple[str, ...]
-    # The distributions that may provide it. A new version of one makes `auto` measure again.
-    packages: tuple[str, ...] = ()
-
-
-_CPU_AND_CUDA = {"cpu": Kind.CPU, r"cuda(:\d+)?": Kind.CUDA}
-RUNTIMES = {
-    "openvino": RuntimeInfo(
-        {"CPU": Kind.CPU, r"GPU(\.\d+)?": Kind.INTEL_GPU, r"NPU(\.\d+)?": Kind.INTEL_NPU},
-        ("CPU", "GPU", "NPU"),
-        ("openvino",),
-    ),
-    "onnxruntime": RuntimeInfo(
-        _CPU_AND_CUDA | {r"tensorrt(:\d+)?": Kind.TENSORRT, "coreml": Kind.COREML},
-        ("cpu", "cuda:0", "tensorrt:0", "coreml"),
-        ("onnxruntime", "onnxruntime_gpu"),
-    ),
-    "torch": RuntimeInfo(_CPU_AND_CUDA | {"mps": Kind.MPS}, ("cpu", "cuda:0", "mps"), ("torch",)),
-    # These two runtimes check their devices' names themselves.
-    "armnn": RuntimeInfo({"(?i)cpu.*": Kind.CPU, ".*": Kind.MALI}, ("",)),
-    "rknn": RuntimeInfo({".*": Kind.ROCKCHIP}, ("",)),
+# Each device by its usual SPEC, with its kind and a pattern for its names. A runtime's first is its default.
+DEVICES = {
+    "openvino:CPU": (Kind.CPU, "CPU"),
+    "openvino:GPU": (Kind.INTEL_GPU, r"GPU(\.\d+)?"),
+    "openvino:NPU": (Kind.INTEL_NPU, r"NPU(\.\d+)?"),
+    "onnxruntime:cpu": (Kind.CPU, "cpu"),
+    "onnxruntime:cuda:0": (Kind.CUDA, r"cuda(:\d+)?"),
+    "onnxruntime:tensorrt:0": (Kind.TENSORRT, r"tensorrt(:\d+)?"),
+    "onnxruntime:coreml": (Kind.COREML, "coreml"),
+    "torch:cpu": (Kind.CPU, "cpu"),
+    "torch:cuda:0": (Kind.CUDA, r"cuda(:\d+)?"),
+    "torch:mps": (Kind.MPS, "mps"),
+    "armnn": (Kind.MALI, "(?i)(GpuAcc)?"),
+    "armnn:CpuAcc": (Kind.CPU, "(?i)CpuAcc"),
+    "armnn:CpuRef": (Kind.CPU, "(?i)CpuRef"),
+    "rknn": (Kind.ROCKCHIP, ".*"),
 }
-
 _ON_THE_PROCESSOR = ("openvino:CPU", "onnxruntime:cpu")
 # The names that stand for the best of several back ends. TensorRT, CoreML and Intel's NPU take minutes to compile.
 AUTOMATIC = {
@@ -70,11 +57,10 @@ class BackendSpec:
 def parse_backend(spec: str) -> BackendSpec:
     """Read a SPEC such as "openvino:CPU" or "onnxruntime:cuda:0"."""
     runtime, _, device = spec.strip().partition(":")
-    if runtime not in RUNTIMES:
-        raise ServiceError(Code.SETUP, f"unknown back end {spec!r}: use {', '.join(AUTOMATIC | RUNTIMES)}")
-    info = RUNTIMES[runtime]
-    for pattern, kind in info.kinds.items():
-        if re.fullmatch(pattern, device := device or info.devices[0]):
+    known = [usual for usual in DEVICES if usual.partition(":")[0] == runtime]
+    for kind, pattern in (DEVICES[usual] for usual in known):
+        if re.fullmatch(pattern, device := device or known[0].partition(":")[2]):
             return BackendSpec(runtime, device, kind)
-    known = ", ".join(f"{runtime}:{name}" for name in info.devices)
-    raise ServiceError(Code.SETUP, f"unknown device in {spec!r}: use {known}")
+    raise ServiceError(
+        Code.SETUP, f"unknown back end {spec!r}: use {', '.join(known or AUTOMATIC | DEVICES)}"
+    )

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from twinlens.backends.devices import RUNTIMES, BackendSpec, Kind
+from twinlens.backends.devices import BackendSpec, Kind
 
 ROOT = Path("/")
 OPENCL_DRIVERS = "etc/OpenCL/vendors/*.icd"
@@ -23,7 +23,7 @@ def describe_machine(specs: Iterable[BackendSpec]) -> list[str]:
     facts += find_files(*_NVIDIA_FILES, OPENCL_DRIVERS, "dev/dri/render*", "dev/accel/*", "dev/dxg")
     facts += [os.environ.get(name, "unset") for name in ("CUDA_VISIBLE_DEVICES", "ONEDNN_MAX_CPU_ISA")]
     # A distribution's folder has its version in its name. importlib.metadata is slow to import and to ask.
-    prefixes = tuple(f"{package}-" for spec in specs for package in RUNTIMES[spec.runtime].packages)
+    prefixes = tuple(f"{spec.runtime}{build}-" for spec in specs for build in ("", "_gpu"))
     installed = {path.stem for folder in sys.path for path in Path(folder).glob("*.dist-info")}
     return facts + sorted(name.replace("-", " ") for name in installed if name.startswith(prefixes))
 

@@ -20,7 +20,6 @@ from twinlens.model import Model, cache
 from twinlens.model.failure import as_setup_error
 from twinlens.model.feed import Feed
 from twinlens.model.spec import Precision, Tower
-from twinlens.wire.errors import Code, ServiceError
 
 Session = Any
 Providers = list[tuple[str, dict[str, str]]]
@@ -36,22 +35,19 @@ _ACCELERATORS = {
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
-def check(spec: BackendSpec) -> None:
-    with as_setup_error("onnxruntime cannot be loaded", "pip install onnxruntime"):
+def check(spec: BackendSpec) -> tuple[Precision, ...]:
+    with as_setup_error(f"{spec} cannot be used", "pip install onnxruntime"):
         import onnxruntime
     if spec.shares_processor:
-        return
+        return ("fp32", "int8")
     provider, fix = _ACCELERATORS[spec.kind]
     with as_setup_error(f"{spec} cannot be used", fix):
         if provider not in onnxruntime.get_available_providers():
-            raise ModuleNotFoundError(f"this build has no {provider}")
+            raise NotImplementedError(f"this build has no {provider}")
         if spec.kind is not Kind.COREML:
             onnxruntime.preload_dlls()  # finds NVIDIA's libraries where pip puts them
         _session(_trivial_graph(), _options(), _providers(spec, {}))
-
-
-def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
-    return ("fp32", "int8") if spec.shares_processor else ("fp32", "fp16")
+    return ("fp32", "fp16")
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
@@ -84,7 +80,7 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
     from onnxruntime import GraphOptimizationLevel
 
     if given := own_options("onnxruntime", placement.options):
-        raise ServiceError(Code.SETUP, f"onnxruntime:cpu takes no options: remove {', '.join(given)}")
+        raise ValueError(f"it takes no options: remove {', '.join(given)}")
     graph = model.graph(tower, placement.precision, narrow=needs_narrow_int8())
 
     def pack(folder: Path) -> None:
@@ -139,21 +135,13 @@ def _tensorrt_profile(graph: Path, context_length: int) -> dict[str, str]:
     if all(isinstance(size, int) for shape in shapes.values() for size in shape):
         return {}
 
-    def at(batch: int, length: int) -> str:
-        def sizes(shape: list[int | str]) -> list[int]:
-            return [
-                size if isinstance(size, int) else length if axis else batch
-                for axis, size in enumerate(shape)
-            ]
-
-        return ",".join(f"{name}:{'x'.join(map(str, sizes(shape)))}" for name, shape in shapes.items())
+    def at(*free: int) -> str:
+        sizes = ([free[i] if isinstance(n, str) else n for i, n in enumerate(s)] for s in shapes.values())
+        return ",".join(f"{name}:{'x'.join(map(str, s))}" for name, s in zip(shapes, sizes, strict=True))
 
     largest = at(_GPU_BATCH_SIZES[-1], context_length)
-    return {
-        "trt_profile_min_shapes": at(1, 1),
-        "trt_profile_opt_shapes": largest,
-        "trt_profile_max_shapes": largest,
-    }
+    profile = {"min": at(1, 1), "opt": largest, "max": largest}
+    return {f"trt_profile_{key}_shapes": value for key, value in profile.items()}
 
 
 def _providers(spec: BackendSpec, settings: dict[str, str]) -> Providers:

@@ -26,26 +26,20 @@ _BLOB = "network.blob"
 _RELEASE_SECONDS = 2.0
 
 
-def check(spec: BackendSpec) -> None:
-    with as_setup_error("openvino cannot be loaded", "pip install openvino"):
+def check(spec: BackendSpec) -> tuple[Precision, ...]:
+    with as_setup_error(f"{spec} cannot be used", "pip install openvino"):
         import openvino
-    if spec.shares_processor:
-        return
+    core = openvino.Core()
     fix = "install Intel's driver, and give this process the device under /dev/dri or /dev/accel"
     with as_setup_error(f"{spec} cannot be used", fix):
+        found = [spec.device] if spec.shares_processor else core.available_devices
         # A lone GPU is listed as GPU, and several as GPU.0 and GPU.1.
-        found = openvino.Core().available_devices
         if spec.device.removesuffix(".0") not in {name.removesuffix(".0") for name in found}:
-            error = RuntimeError if find_files(OPENCL_DRIVERS) else ModuleNotFoundError
+            error = RuntimeError if find_files(OPENCL_DRIVERS) else NotImplementedError
             raise error(f"OpenVINO finds only {', '.join(found)}")
-
-
-def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
-    import openvino
-
     if spec.kind is Kind.INTEL_NPU:
         return ("fp16",)
-    able = openvino.Core().get_property(spec.device, "OPTIMIZATION_CAPABILITIES")
+    able = core.get_property(spec.device, "OPTIMIZATION_CAPABILITIES")
     known: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
     return tuple(precision for precision in known if precision.upper() in able)
 
@@ -55,7 +49,7 @@ def variants(spec: BackendSpec, precision: Precision) -> tuple[str, ...]:
     if precision != "int8":
         return ("",)
     between = ("fp32", "bf16") if spec.shares_processor else ("fp16",)
-    return tuple(other for other in between if other in precisions(spec))
+    return tuple(other for other in between if other in check(spec))
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:

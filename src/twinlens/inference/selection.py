@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,7 +18,7 @@ from twinlens.inference.encoder import Choice, Encoder
 from twinlens.model import Model, cache
 from twinlens.model.failure import as_setup_error
 from twinlens.model.spec import TOWERS, Precision, Tower
-from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.errors import ServiceError
 
 __all__ = ["AUTOMATIC", "Choice", "choose"]
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 MEAN_PROBE_COSINE, LEAST_PROBE_COSINE = 0.999, 0.997
 # A less exact way must take at most this share of the time. A smaller gain may be noise.
 _WORTHWHILE = 0.95
+_LASTING_CAUSES = (ModuleNotFoundError, NotImplementedError)
 
 
 def choose(
@@ -53,9 +54,7 @@ def choose(
         if is_final and cache.is_writable(model.folder):
             # Leaves the compiled towers in the cache, which may be read-only from here on.
             Encoder.open(model, choice, threads=1, towers=towers, options=options).close()
-            cache.remember(
-                file, [str(choice.backend), choice.precisions, choice.variants, *choice.passed_over]
-            )
+            cache.remember(file, [str(choice.backend), *astuple(choice)[1:]])
         return choice
 
 
@@ -65,7 +64,7 @@ def _result_file(model: Model, specs: list[BackendSpec], *request: object) -> Pa
 
 def _recall(file: Path) -> Choice | None:
     stored = cache.recall(file)
-    return Choice(parse_backend(stored[0]), stored[1], stored[2], tuple(stored[3:])) if stored else None
+    return Choice(parse_backend(stored[0]), stored[1], stored[2], tuple(*stored[3:])) if stored else None
 
 
 class _Way(NamedTuple):
@@ -110,24 +109,19 @@ class _Contest:
         if cost(winner)[0]:
             log.warning("%s in %s strays from fp32 further than auto would allow", winner, self.precision)
         working = {spec.kind for spec in entries}
-        gpus = {
-            spec: error for spec, error in failures.items() if spec.kind not in working and has_gpu(spec.kind)
-        }
-        lines = tuple(
-            f"{spec}: {str(error).removeprefix(f'{spec} cannot be used: ')}" for spec, error in gpus.items()
-        )
-        choice = _choice(winner, {tower: result.way for tower, result in entries[winner].items()}, lines)
-        return choice, all(isinstance(error.__cause__, ModuleNotFoundError) for error in gpus.values())
+        unused = [spec for spec in failures if spec.kind not in working and has_gpu(spec.kind)]
+        choice = _choice(winner, {tower: result.way for tower, result in entries[winner].items()})
+        is_final = all(isinstance(failures[spec].__cause__, _LASTING_CAUSES) for spec in unused)
+        return replace(choice, passed_over=tuple(str(failures[spec]) for spec in unused)), is_final
 
     def _ways(self, spec: BackendSpec) -> list[_Way]:
         """The most exact first."""
         with as_setup_error(f"{spec} cannot be used"):
             runtime = load_runtime(spec.runtime)
-            runtime.check(spec)
-            offered = runtime.precisions(spec)
-        if self.precision not in ("auto", *offered):
-            message = f"{spec} does not run {self.precision} here: use auto, {', '.join(offered)}"
-            raise ServiceError(Code.SETUP, message)
+            if self.precision not in ("auto", *(offered := runtime.check(spec))):
+                raise NotImplementedError(
+                    f"it does not run {self.precision} here: use auto, {', '.join(offered)}"
+                )
         return [
             _Way(precision, variant)
             for precision in offered
@@ -140,12 +134,6 @@ class _Contest:
         file = _result_file(self.model, [spec], self.precision, tower, dict(self.options))
         if stored := cache.recall(file):
             return _Result(_Way(*stored[0]), *stored[1:])
-        best = self._try_each(spec, tower)
-        if cache.is_writable(self.model.folder):
-            cache.remember(file, best)
-        return best
-
-    def _try_each(self, spec: BackendSpec, tower: Tower) -> _Result:
         best: _Result | None = None
         failures: dict[Precision, ServiceError] = {}
         for way in self._ways(spec):
@@ -156,15 +144,14 @@ class _Contest:
                     raise  # a full disk must not leave a slow choice remembered
                 failures[way.precision] = error
                 continue
-            if not best or (not result.agrees, result.seconds) < (
-                not best.agrees,
-                _WORTHWHILE * best.seconds,
-            ):
+            if not best or (result.agrees, -result.seconds) > (best.agrees, -_WORTHWHILE * best.seconds):
                 best = result
         if not best:
             raise next(iter(failures.values()))
         for precision, failure in failures.items():
             log.info("Passing over %s for %ss: %s", precision, tower, failure)
+        if cache.is_writable(self.model.folder):
+            cache.remember(file, best)
         return best
 
     def _measure(self, spec: BackendSpec, tower: Tower, way: _Way, to_beat: float) -> _Result:
@@ -192,6 +179,6 @@ class _Contest:
         return _Result(way, seconds, bool(mean >= MEAN_PROBE_COSINE and least >= LEAST_PROBE_COSINE))
 
 
-def _choice(spec: BackendSpec, ways: Mapping[Tower, _Way], passed_over: tuple[str, ...] = ()) -> Choice:
+def _choice(spec: BackendSpec, ways: Mapping[Tower, _Way]) -> Choice:
     precisions = {tower: way.precision for tower, way in ways.items()}
-    return Choice(spec, precisions, {tower: way.variant for tower, way in ways.items()}, passed_over)
+    return Choice(spec, precisions, {tower: way.variant for tower, way in ways.items()})

@@ -69,7 +69,7 @@ def test_the_vit_agrees_with_onnx_runtime_and_fp16_is_really_narrower(networks, 
         precision: np.abs(
             outputs(open_tower(clip, "image", precision, folder=networks["armnn"])) - expected
         ).max()
-        for precision in armnn.precisions(parse_backend("armnn:CpuRef"))
+        for precision in armnn.check(parse_backend("armnn:CpuRef"))
     }
     assert errors["fp32"] < 2e-5 < errors["fp16"] < 0.05
 
@@ -203,7 +203,7 @@ def test_a_missing_file_or_wrong_option_is_refused(armnn_prefix, clip, options, 
 
 @pytest.mark.parametrize(
     ("device", "message"),
-    [("", "GpuAcc needs OpenCL"), ("CpuAcc", "built without CpuAcc"), ("Npu", "no device")],
+    [("", "GpuAcc needs OpenCL"), ("CpuAcc", "built without CpuAcc"), ("Npu", "use armnn, armnn:CpuAcc")],
 )
 def test_a_missing_device_is_refused(armnn_prefix, monkeypatch, device, message):
     monkeypatch.setattr(opencl, "LIBRARIES", ("libabsent.so", "libm.so.6"))

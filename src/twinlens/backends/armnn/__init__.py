@@ -34,8 +34,8 @@ OPTIONS = {
 NETWORKS = ("visual/model.armnn", "visual/model.tflite")
 
 
-def check(spec: BackendSpec) -> None:
-    device = _known(spec.device)
+def check(spec: BackendSpec) -> tuple[Precision, ...]:
+    device = _name(spec)
     shim.library()
     if device == GPU:
         opencl.gpu()
@@ -45,10 +45,7 @@ def check(spec: BackendSpec) -> None:
             f"Arm NN {shim.version()} was built without {device}: "
             f"install a build that has it, then run `{shim.BUILD_COMMAND}`",
         )
-
-
-def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
-    return PRECISIONS[_known(spec.device)]
+    return PRECISIONS[device]
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
@@ -61,7 +58,7 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
         model, options.get("folder", ""), NETWORKS, "use a model that has one, or set the option armnn.folder"
     )
     settings = Settings(
-        device=_known(placement.spec.device),
+        device=_name(placement.spec),
         fp16=placement.precision == "fp16",
         fast_math=options.get("fast_math") == "true",
         threads=placement.threads,
@@ -103,8 +100,6 @@ class ArmnnBackend:
         self._network.close()
 
 
-def _known(device: str) -> str:
-    for known in PRECISIONS:
-        if known.lower() == (device or GPU).lower():
-            return known
-    raise ServiceError(Code.SETUP, f"Arm NN has no device {device!r}: choose from {', '.join(PRECISIONS)}")
+def _name(spec: BackendSpec) -> str:
+    """In Arm NN's own spelling."""
+    return next((name for name in PRECISIONS if name.lower() == spec.device.lower()), GPU)

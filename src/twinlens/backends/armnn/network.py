@@ -99,15 +99,10 @@ class Network:
                 cache.unlink(missing_ok=True)
         if not self._handle:
             with new_file(cache) as draft:
-                self._load(runtime, path, settings, draft, save_cache=True)
+                self._load(runtime, path, settings, draft, save=True)
 
     def _load(
-        self,
-        runtime: c_void_p,
-        path: Path,
-        settings: Settings,
-        cache: Path | None = None,
-        save_cache: bool = False,
+        self, runtime: c_void_p, path: Path, settings: Settings, cache: Path | None = None, save: bool = False
     ) -> None:
         options = shim.LoadOptions(
             path=os.fsencode(path),
@@ -117,7 +112,7 @@ class Network:
             tflite=path.suffix == ".tflite",
             fp16=settings.fp16,
             fast_math=settings.fast_math,
-            save_cache=save_cache,
+            save_cache=save,
         )
         with RUNTIME.lock:
             failure = self._shim.twinlens_load(runtime, options, self._handle)

@@ -17,12 +17,9 @@ from twinlens.model.spec import TOWER_FOLDERS, Precision, Tower
 from twinlens.wire.errors import Code, ServiceError
 
 
-def check(spec: BackendSpec) -> None:
+def check(spec: BackendSpec) -> tuple[Precision, ...]:
     socs.resolve(spec.device)
     driver.library()
-
-
-def precisions(spec: BackendSpec) -> tuple[Precision, ...]:
     return ("fp16",)
 
 

@@ -55,13 +55,9 @@ def _compile(model: Model, tower: Tower, soc: str, python: Path, scratch: Path) 
     done = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     log.debug("%s", done.stdout.decode(errors="replace"))
     if done.returncode:
-        note = scratch / "error.txt"
-        lines = (
-            (note.read_bytes() if note.exists() else done.stdout)
-            .decode(errors="replace")
-            .strip()
-            .splitlines()
-        )
+        error = scratch / "error.txt"
+        said = error.read_bytes() if error.exists() else done.stdout
+        lines = said.decode(errors="replace").strip().splitlines()
         cause = lines[-1] if lines and done.returncode > 0 else f"it ended with status {done.returncode}"
         raise ServiceError(
             Code.SETUP,
