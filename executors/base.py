@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from typing import Any
 
+from docarray.proto.docarray_pb2 import DocumentArrayProto
 from jina import DocumentArray, Executor, requests
 
 from twinlens.pipeline.settings import Settings
@@ -53,6 +54,8 @@ class Stage(Executor):
     ) -> DocumentArray:
         request = new_request(endpoint)
         request.parameters.update(parameters)
-        request.data.docs.CopyFrom(docs.to_protobuf())
+        request.data.docs.ParseFromString(docs.to_protobuf().SerializeToString())
         await self.process(request)
-        return DocumentArray.from_protobuf(request.data.docs)
+        return DocumentArray.from_protobuf(
+            DocumentArrayProto.FromString(request.data.docs.SerializeToString())
+        )

@@ -15,6 +15,7 @@ from twinlens.system.logs import as_service_error
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.messages import (
     DRY_RUN_METHOD,
+    FAILED,
     IMAGE_BYTES_KEY,
     STREAM_METHOD,
     UNARY_METHOD,
@@ -62,7 +63,7 @@ class _Front:
 
     async def dry_run(self, context: Any) -> None:
         problem = self._service.problem
-        status = Status(code=Status.ERROR if problem else Status.SUCCESS, description=problem)
+        status = Status(code=FAILED if problem else 0, description=problem)
         await context.write(status.SerializeToString())
 
     async def stream(self, context: Any) -> None:
@@ -115,7 +116,7 @@ class _Front:
         except Exception as raised:
             error = as_service_error(raised, "gateway")
         metrics.ERRORS.labels("request", error.code).inc()
-        failed.header.status.CopyFrom(Status(code=Status.ERROR, description=error.message))
+        failed.header.status.CopyFrom(Status(code=FAILED, description=error.message))
         failed.header.status.exception.name = error.code.value
         write_model_info(failed, self._service.info)
         return failed
