@@ -1,7 +1,10 @@
 import asyncio
 import base64
+import io
 import itertools
 import pickle
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -10,7 +13,7 @@ from docarray import Document, DocumentArray
 
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
 from tests.fixtures.servers import picture, png, write_flow
-from twinlens import AsyncClient, Client, ItemErrors, ServiceError, Text, TruncationWarning, Url
+from twinlens import AsyncClient, Client, ItemErrors, ServiceError, TruncationWarning, Url
 from twinlens.runtime.ports import reserve
 
 
@@ -47,12 +50,6 @@ def test_collections(client, tiny_siglip2):
     np.testing.assert_allclose(client.encode(DocumentArray([Document(text="cat")])), expected[:1], atol=1e-4)
     assert client.encode(np.stack([picture(1), picture(2)])).shape == (2, 64)
     assert client.encode([]).shape == (0, 64)
-
-
-def test_a_string_that_names_an_image_is_not_guessed_at(client, photo):
-    with pytest.raises(ItemErrors, match=r"pass Path\(\.\.\.\)"):
-        client.encode([str(photo)])
-    assert client.encode([Text(str(photo)), "no such file.png"]).shape == (2, 64)
 
 
 def test_a_bad_item_costs_one_item(client, tmp_path):
@@ -136,6 +133,57 @@ def test_rank_with_bad_items(client):
     assert sorted(match.index for match in caught.value.matches) == [0, 2]
     with pytest.raises(ServiceError, match=r"^the query: "):
         client.rank(b"junk", ["a cat"])
+
+
+@pytest.mark.parametrize("collection", [list, iter])
+def test_candidates_that_mix_images_and_texts_are_refused_across_requests(server, collection):
+    # At this size each candidate is a request of its own.
+    with (
+        Client(server.grpc, batch_size=1) as small,
+        pytest.raises(ServiceError, match="mix images and texts"),
+    ):
+        small.rank("a dog in the snow", collection([png(1), png(2), "quarterly tax form"]))
+
+
+def test_mixed_candidates_are_refused_early(client):
+    first = io.BytesIO(png(1))
+    with pytest.raises(ServiceError, match="mix images and texts"):
+        client.rank("a cat", [first, "a dog"])
+    assert first.tell() == 0
+
+    counter = itertools.count()
+    with pytest.raises(ServiceError, match="mix images and texts"):
+        client.rank("a cat", ("a dog" if n == 100 else png(1) for n in itertools.islice(counter, 300)))
+    assert next(counter) == 101
+
+
+def test_a_bad_candidate_makes_no_mixture(client):
+    with pytest.raises(ItemErrors) as caught:
+        client.rank("a cat", [png(1), "", "missing.jpg", None])
+    assert (list(caught.value.errors), len(caught.value.matches)) == ([1, 2, 3], 1)
+
+
+def test_only_an_image_and_a_text_have_a_sigmoid(client):
+    assert client.rank(png(1), [png(2)])[0].sigmoid is None
+    assert client.rank("a cat", ["a dog"])[0].sigmoid is None
+    sigmoid = client.rank("a cat", [png(2)])[0].sigmoid
+    assert 0 < sigmoid == pytest.approx(client.rank(png(2), ["a cat"])[0].sigmoid)
+
+
+def test_a_model_is_picked_by_name(server, client):
+    with Client(server.grpc, model=client.info().model) as named:
+        np.testing.assert_array_equal(named.encode("a cat"), client.encode("a cat"))
+    with Client(server.grpc, model="another") as other:
+        for use in (other.info, lambda: other.rank("a", ["b"]), lambda: other.call("/encode", "a")):
+            with pytest.raises(ServiceError, match="another") as caught:
+                use()
+            assert caught.value.code == "not_found"
+
+
+def test_a_session_imports_no_library_that_the_caller_has_not():
+    code = "import sys, twinlens.client.session; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"grpc", "jina", "docarray", "PIL", "rich", "torch", "pyarrow"}.isdisjoint(imported)
 
 
 def test_async_client(server, client, photo):

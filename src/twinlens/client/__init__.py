@@ -3,7 +3,7 @@
 from ..wire.errors import ServiceError
 from .items import Text, Url
 from .remote import AsyncClient, Client
-from .results import Embedding, ItemErrors, Match, TruncationWarning
+from .results import Embedding, ItemErrors, Match, Reply, TruncationWarning
 
 __all__ = [
     "AsyncClient",
@@ -11,6 +11,7 @@ __all__ = [
     "Embedding",
     "ItemErrors",
     "Match",
+    "Reply",
     "ServiceError",
     "Text",
     "TruncationWarning",

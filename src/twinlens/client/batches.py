@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,6 +13,7 @@ from ..wire.messages import ENCODE, RANK, Doc, Request
 from ..wire.requests import (
     DROP_IMAGE_CONTENT,
     ITEM_ERRORS,
+    MODEL,
     Capacity,
     ModelInfo,
     add_docs,
@@ -50,6 +51,16 @@ class Options(NamedTuple):
     batch_size: int
     in_flight: int | None
     model: str | None
+
+    def new_request(self, endpoint: str, parameters: dict[str, Any]) -> Request:
+        """A request for the chosen model, in whose reply a bad item carries its own error."""
+        parameters = {ITEM_ERRORS: True, **parameters}
+        if model := parameters.pop(MODEL, None) or self.model:
+            if endpoint in (ENCODE, RANK):
+                endpoint = f"{endpoint}/{model}"
+            else:
+                parameters[MODEL] = model
+        return new_request(endpoint, **parameters)
 
 
 class _Sent(NamedTuple):
@@ -169,9 +180,7 @@ class Batches:
         self._open, self._open_bytes, self._open_weight = [], 0, 0.0
 
     def _send(self, docs: list[Doc], size: int) -> _Sent:
-        model = self._options.model
-        endpoint = f"{self._endpoint}/{model}" if model else self._endpoint
-        request = new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
+        request = self._options.new_request(self._endpoint, {DROP_IMAGE_CONTENT: True})
         good, field = [doc for doc in docs if not error_of(doc)], docs_of(request)
         if self._query is not None:
             add_docs(field, [self._query])
@@ -186,7 +195,7 @@ class Batches:
             self._shown_at = time.monotonic()
 
 
-def has_images(docs: list[Doc]) -> bool:
+def has_images(docs: Iterable[Doc]) -> bool:
     return any(doc.HasField("blob") or doc.HasField("tensor") for doc in docs)
 
 

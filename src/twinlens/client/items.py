@@ -71,7 +71,7 @@ def _unwrap(item: Item, modality: Modality | None = None) -> tuple[Modality, Any
     if hasattr(item, "as_py"):  # an Arrow scalar
         item = item.as_py()
     if isinstance(item, str):
-        if form := getattr(item, "twinlens_form", None):
+        if modality != "text" and (form := getattr(item, "twinlens_form", None)):
             return ("text", item) if form == "text" else ("image", Url(item))
         found = split_item(item, modality, _FORMS)[0] or "text"
         if found == "text" and not modality and _is_a_file_name(item):
@@ -84,15 +84,18 @@ def _unwrap(item: Item, modality: Modality | None = None) -> tuple[Modality, Any
         if said:
             return _unwrap(content, said)
         # A Hugging Face data set's cell, whose path is only a label where there are bytes.
-        if "text" not in item and (content := item.get("bytes") or item.get("path")):
+        if item.get("text") is None and (content := item.get("bytes") or item.get("path")):
             return _unwrap(content, "image")
         keys = str(list(item))[:100]
-        raise ServiceError(Code.INVALID, f"a mapping needs one of text, image, bytes or path, and has {keys}")
-    if _is_a(item, "docarray", "Document"):
+        raise ServiceError(
+            Code.INVALID,
+            f"a mapping needs a value for just one of text, image and bytes or path; this has {keys}",
+        )
+    if is_instance(item, "docarray", "Document"):
         if item.text or not (item.blob or item.uri or item.tensor is not None):
             return "text", item.text
         return "image", item.blob or (item.uri if item.tensor is None else item.tensor)
-    pixels = _is_tensor(item) or _is_a(item, "PIL.Image", "Image")
+    pixels = _is_tensor(item) or is_instance(item, "PIL.Image", "Image")
     if pixels or isinstance(item, (os.PathLike, *_BYTES)) or _is_file(item):
         return "image", item
     raise ServiceError(Code.INVALID, f"a {type(item).__name__} is neither an image nor a text")
@@ -108,7 +111,7 @@ def _image_doc(image: Any) -> Doc:
         return Doc(blob=bytes(image))
     if isinstance(image, str | os.PathLike) or _is_file(image):
         return Doc(blob=_read(image))
-    if _is_a(image, "PIL.Image", "Image"):
+    if is_instance(image, "PIL.Image", "Image"):
         from .lossless import pil_to_bytes
 
         return Doc(blob=pil_to_bytes(image))
@@ -119,7 +122,9 @@ def _image_doc(image: Any) -> Doc:
 
 def write_numbers(field: Any, numbers: Any, dtype: Any = None) -> None:
     try:
-        array = np.asarray(numbers.numpy(force=True) if _is_a(numbers, "torch", "Tensor") else numbers, dtype)
+        array = np.asarray(
+            numbers.numpy(force=True) if is_instance(numbers, "torch", "Tensor") else numbers, dtype
+        )
     except (TypeError, ValueError) as error:
         raise ServiceError(Code.INVALID, f"cannot read the array: {error}") from None
     write_array(field, array)
@@ -163,6 +168,6 @@ def _is_tensor(item: object) -> bool:
     return isinstance(item, np.ndarray) or (hasattr(item, "__array__") and getattr(item, "ndim", 0) > 1)
 
 
-def _is_a(item: object, module: str, name: str) -> bool:
+def is_instance(item: object, module: str, name: str) -> bool:
     """Imports nothing: whoever has such an object has imported its library."""
     return isinstance(item, getattr(sys.modules.get(module), name, ()))

@@ -41,6 +41,15 @@ class Match:
     candidate: Any = field(default=None, repr=False, compare=False)
 
 
+class Reply(NamedTuple):
+    """The answer of a Flow's own endpoint."""
+
+    # Each has id, tags, scores and matches, and a text, an image and a vector where it has one.
+    documents: list[dict[str, Any]]
+    # What each executor returned, by its name.
+    results: dict[str, Any]
+
+
 class ItemErrors(ServiceError):
     """Some items were bad. This carries their errors, and the results of all the others."""
 
@@ -49,6 +58,7 @@ class ItemErrors(ServiceError):
         errors: dict[int, ServiceError],
         vectors: dict[int, Vector] | None = None,
         matches: list[Match] | None = None,
+        reply: Reply | None = None,
     ) -> None:
         index, first = next(iter(errors.items()))
         more = f" (and {len(errors) - 1} more bad items)" if len(errors) > 1 else ""
@@ -56,9 +66,10 @@ class ItemErrors(ServiceError):
         self.errors = errors
         self.vectors = vectors or {}
         self.matches = matches or []
+        self.reply = reply
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.errors, self.vectors, self.matches)
+        return type(self), (self.errors, self.vectors, self.matches, self.reply)
 
 
 class TruncationWarning(UserWarning):

@@ -1,17 +1,18 @@
-"""`encode`, `stream`, `rank` and `info` over any transport, for threads and for asyncio."""
+"""`encode`, `stream`, `rank`, `call` and `info` over any transport, for threads and for asyncio."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import aclosing, suppress
-from typing import Self
+from typing import Any, Self
 
 from ..wire.errors import ServiceError
 from ..wire.messages import Doc
 from ..wire.requests import ModelInfo
 from .batches import Batches, Options, Transport
+from .calls import Call
 from .items import Item
-from .results import Embedding, Match, Vector, as_embedding, as_scored, to_matches, to_vectors
+from .results import Embedding, Match, Reply, Vector, as_embedding, as_scored, to_matches, to_vectors
 
 
 class BaseSession:
@@ -60,6 +61,17 @@ class Session(BaseSession):
         batches = Batches(self._options, candidates, show_progress, query)
         return to_matches(list(map(as_scored, _run(batches))), batches, top_k)
 
+    def call(self, endpoint: str, documents: Item | Iterable[Item] = (), /, **parameters: Any) -> Reply:
+        """One request to a Flow's own endpoint. A document is an item, or a mapping with id, tags or vector.
+
+        Bad documents raise `ItemErrors`, which also carries the reply to the rest.
+        """
+        call = Call(self._options, endpoint, documents, parameters)
+        try:
+            return call.read(call.answer.result())
+        finally:
+            call.answer.cancel()
+
     def info(self) -> ModelInfo:
         """The model's name, fingerprint and dimensions."""
         list(_run(batches := Batches(self._options, [], False)))
@@ -101,6 +113,10 @@ class AsyncSession(BaseSession):
     ) -> list[Match]:
         batches = await asyncio.to_thread(Batches, self._options, candidates, show_progress, query)
         return to_matches([as_scored(doc) async for doc in _run_async(batches)], batches, top_k)
+
+    async def call(self, endpoint: str, documents: Item | Iterable[Item] = (), /, **parameters: Any) -> Reply:
+        call = await asyncio.to_thread(Call, self._options, endpoint, documents, parameters)
+        return call.read(await asyncio.wrap_future(call.answer))
 
     async def info(self) -> ModelInfo:
         await anext(_run_async(batches := Batches(self._options, [], False)), None)

@@ -20,9 +20,12 @@ BASE64_IMAGE = re.compile(
 )
 URL = re.compile(r"[a-z][a-z0-9+.:-]{1,20}://", re.IGNORECASE)
 _LOCATION = re.compile(rf"{URL.pattern}|file:/|(~|\.\.?|[a-z]:|[/\\][^\s/\\]*)[/\\]", re.IGNORECASE)
-_ENDING = re.compile(rf"\.(?<=\S\.)({READABLE}|{UNREADABLE})([?#]\S{{0,2000}})?$", re.IGNORECASE)
+_SUFFIX = re.compile(rf"({READABLE}|{UNREADABLE})(#.+)?", re.IGNORECASE)
+_QUERY = re.compile(r"\?.+")
 # How cameras and file managers end a name that has spaces: "10.41.07", "(1)", "PM", "copy".
 _LAST_OF_A_NAME = re.compile(r"[\W\d_]+|[AP]M|copy", re.IGNORECASE)
+# Two words or more, and no folder.
+_SENTENCE = re.compile(r"[^\s/\\]++\s[^/\\]++")
 _MARKUP = re.compile(r"!\[[^\]]*\]\([^)]+\)|<img\s[^>]+>", re.IGNORECASE)
 _LONGEST_NAME = 4096
 
@@ -65,21 +68,24 @@ def split_item(
 
 def names_a_picture(text: str) -> bool:
     """Whether a string is a picture's path, address or base64, and not words that mention one."""
-    if len(text) > 24 and (_BASE64_PAYLOAD.search(text) or BASE64_IMAGE.search(text, 0, _LONGEST_NAME)):
+    # Frameworks put a few lines of metadata before a picture's base64.
+    if _BASE64_PAYLOAD.search(text) or BASE64_IMAGE.search(text, 0, 1000):
         return True
     name = text[:_LONGEST_NAME].strip().strip("\"'\ufeff")
-    if _MARKUP.fullmatch(name):
+    *before, last = name.rsplit(maxsplit=1) or [""]
+    located = _LOCATION.match(name)
+    if (located and not before) or _MARKUP.fullmatch(name):
         return True
-    located, ending = _LOCATION.match(name), _ENDING.search(name)
-    if not ending:
-        return bool(located) and len(name.split(maxsplit=1)) == 1
-    *before, last = name[: ending.start()].split()
+    stem, _, suffix = _QUERY.sub("", last).rpartition(".")
+    if len(text) > _LONGEST_NAME or not (stem and _SUFFIX.fullmatch(suffix)):
+        return False
     if located or not before:
         return True
+    # Words, then a file's name: either a sentence or a name with spaces in it.
+    (words,) = before
     if _LOCATION.match(last) or "\n" in name:
         return False
-    in_a_folder = any("/" in word or "\\" in word for word in before)
-    return len(before) == 1 or in_a_folder or bool(_LAST_OF_A_NAME.fullmatch(last))
+    return not _SENTENCE.fullmatch(words) or bool(_LAST_OF_A_NAME.fullmatch(stem))
 
 
 def ambiguous(text: str, forms: tuple[str, str]) -> ServiceError:

@@ -13,12 +13,14 @@ from .messages import Doc, Request
 # Parameters of a request.
 DROP_IMAGE_CONTENT = "drop_image_content"
 ITEM_ERRORS = "item_errors"
+# Picks the model for a Flow's own endpoints.
+MODEL = "model"
 
 # A match's scores, by their `op_name`.
 SCORE_NAMES = {"softmax": "clip_score", "cosine": "clip_score_cosine", "sigmoid": "clip_score_sigmoid"}
 
 RESULTS = "__results__"
-_OURS = "twinlens"
+OURS = "twinlens"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def parse_request(data: bytes) -> Request:
     return request
 
 
-def new_request(endpoint: str, **parameters: Any) -> Request:
+def new_request(endpoint: str, /, **parameters: Any) -> Request:
     request = Request()
     request.header.exec_endpoint = endpoint
     request.parameters.update(parameters)
@@ -74,11 +76,11 @@ def parameter(request: Request, name: str) -> Any:
 
 
 def write_results(reply: Request, **values: Any) -> None:
-    reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(_OURS).update(values)
+    reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(OURS).update(values)
 
 
 def read_results(reply: Request) -> dict[str, Any]:
-    return MessageToDict(reply.parameters[RESULTS][_OURS])
+    return MessageToDict(reply.parameters[RESULTS][OURS])
 
 
 def write_model_info(reply: Request, info: ModelInfo) -> None:
@@ -96,21 +98,21 @@ def write_capacity(reply: Request, capacity: Capacity) -> None:
 
 
 def read_capacity(reply: Request) -> Capacity:
-    results = reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(_OURS)
+    results = reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(OURS)
     return Capacity(**{name: int(results[name]) for name in Capacity._fields if name in results})
 
 
 def set_tags(doc: Doc, **values: Any) -> None:
-    doc.tags.get_or_create_struct(_OURS).update(values)
+    doc.tags.get_or_create_struct(OURS).update(values)
 
 
 def tags_of(doc: Doc) -> dict[str, Any]:
-    return dict(doc.tags[_OURS].items()) if _OURS in doc.tags.fields else {}
+    return dict(doc.tags[OURS].items()) if OURS in doc.tags.fields else {}
 
 
 def clear_tags(doc: Doc) -> None:
-    if _OURS in doc.tags.fields:
-        del doc.tags[_OURS]
+    if OURS in doc.tags.fields:
+        del doc.tags[OURS]
 
 
 def error_about(doc: Doc, code: Code, cause: str) -> ServiceError:
