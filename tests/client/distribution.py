@@ -77,10 +77,8 @@ def test_alone_beside_the_newest_grpcio_and_protobuf(server, tiny_siglip2, tmp_p
     # grpcio brings typing-extensions.
     assert installed.keys() - {"typing-extensions"} == {"twinlens-client", "grpcio", "numpy", "protobuf"}
     assert int(installed["protobuf"].split(".")[0]) >= 7
-    assert (
-        installed["twinlens-client"]
-        == tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
-    )
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    assert installed["twinlens-client"] == project["version"]
 
 
 def test_beside_twinlens_and_jina(server):
