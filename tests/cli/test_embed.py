@@ -106,9 +106,21 @@ def test_a_closed_folder_and_file_are_listed(command, server):
     assert names_in() == good
 
 
-@pytest.mark.parametrize("start, end", [("\ufeff", "\r\n"), ("", "\r"), ("\n \n", " \t\n\n")])
-def test_lists_as_editors_save_them(command, client, start, end):
-    Path("LABELS.TXT").write_bytes((start + end.join([*LABELS, LABELS[0]]) + end).encode())
+@pytest.mark.parametrize(
+    "start, end, encoding",
+    [
+        ("\ufeff", "\r\n", "utf-8"),
+        ("", "\r", "utf-8"),
+        ("\n \n", " \t\n\n", "utf-8"),
+        ("\ufeff", "\r\n\ufeff", "utf-8"),
+        ("\ufeff", "\ufeff", "utf-8"),
+        ("\ufeff", "\r\n", "utf-16-le"),
+        ("\ufeff", "\r\n\ufeff", "utf-16-be"),
+        ("", "\r\n", "cp1252"),
+    ],
+)
+def test_lists_as_editors_save_and_join_them(command, client, start, end, encoding):
+    Path("LABELS.TXT").write_bytes((start + end.join([*LABELS, LABELS[0]]) + end).encode(encoding))
     assert "left out 1 repeat" in command("embed", "LABELS.TXT", "-o", "out.npz").err
     assert names_in() == LABELS
     assert_allclose(np.load("out.npz")["vectors"], client.encode(LABELS), atol=1e-5)
@@ -117,10 +129,9 @@ def test_lists_as_editors_save_them(command, client, start, end):
 @pytest.mark.parametrize(
     "content, cause",
     [
-        ("café".encode("cp1252"), "not UTF-8"),
-        ("cat".encode("utf-16"), "not UTF-8"),
-        ("cat".encode("utf-16-le"), "line 1 has a NUL"),
-        (b"cat\n" + b"x" * 1_000_001, "line 2 is longer"),
+        ("cat".encode("utf-16")[:-1], "damaged"),
+        ("cat".encode("utf-16-le"), "item 1 has a NUL"),
+        (b"cat\n" + b"x" * 1_000_001, "item 2 is longer"),
         (b"\n\n", "found no image or text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -143,11 +154,29 @@ def test_lines_that_name_images_are_images_unless_literal(command, client):
     assert_allclose(np.load("texts.npz")["vectors"], client.encode(map(Text, lines)), atol=1e-5)
 
 
+def test_a_line_that_names_a_file_is_never_a_text(command, client):
+    photos = save_photos("pics", range(2))
+    Path("pics/no ending").write_bytes(png(2))
+    for name in ("pics/a.CR2", "pics/b.mp4", "pics/README"):
+        Path(name).write_text("something else")
+    bad = ["pics", "pics/a.CR2", "pics/b.mp4", "pics/README", "pics/gone.CR2", f"{photos[0]},fish"]
+    Path("list.txt").write_text("\n".join([*bad, f'"{photos[0]}"', f"'{photos[1]}'", "pics/no ending"]))
+
+    outcome = command("embed", "list.txt", "-o", "out.npz")
+    assert outcome.status == 3
+    assert [line.split(":")[0] for line in outcome.err.splitlines()[:6]] == [
+        f"cannot read {each}" for each in bad
+    ]
+    assert names_in() == [*photos, "pics/no ending"]
+    assert_allclose(np.load("out.npz")["vectors"], client.encode(map(Path, names_in())), atol=1e-5)
+
+
 def test_long_texts_are_reported_and_kept_apart(command):
     Path("long.txt").write_text("\n".join(["cat " * 500 + "one", "cat " * 500 + "two", "short"]))
     outcome = command("embed", "long.txt", "-o", "out.npz")
     assert outcome.status == 0 and "2 texts outran" in outcome.err
     assert list(map(len, names_in())) == [1000, 1000, 5]
+    assert len(set(names_in())) == 3
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,22 +14,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.collection.test_output import ORIGIN
 from tests.fixtures.commands import save_photos
 from tests.fixtures.servers import environment, png
-from twinlens.cli.output import open_output
-from twinlens.cli.sources import gather
-from twinlens.cli.terminal import Troubles
-from twinlens.collection.npz import Entry, Origin, Saved
-from twinlens.wire.errors import ServiceError
+from twinlens.collection.entries import Entry
+from twinlens.collection.output import open_output
 
 EMBED = ("embed", "photos", "-o", "out.npz")
-ORIGIN = Origin("some/model", "0123456789abcdef", 4)
 
 # Runs the command, and stops dead once it has stored 50 vectors.
 HALTING = """
 import itertools, os, signal, sys
 from twinlens.cli import main
-from twinlens.cli.output import Output
+from twinlens.collection.output import Output
 
 def add(*arguments, add=Output.add, counter=itertools.count(1)):
     add(*arguments)
@@ -191,55 +187,3 @@ def test_unfinished_work_of_another_model_is_refused_and_kept(command):
     with open_output(Path("out.npz")) as output:
         output.begin(ORIGIN)
         assert output.finish() == 1
-
-
-def test_a_file_that_appears_during_the_run_is_not_overwritten(tmp_path):
-    path = tmp_path / "out.npz"
-    with pytest.raises(ServiceError, match="another program"), open_output(path) as output:
-        output.begin(ORIGIN)
-        output.add(Entry("cat", "", "stamp"), np.ones(4))
-        path.write_text("my thesis")
-        output.finish()
-    assert path.read_text() == "my thesis"
-
-
-def test_memory_does_not_grow_with_the_output(tmp_path):
-    def peak(count):
-        """Of a run that adds to the output of the one before."""
-        (tmp_path / "list.txt").write_text("\n".join(f"text {number}" for number in range(count)))
-        tracemalloc.start()
-        try:
-            with open_output(tmp_path / "out.npz") as output, gather(Troubles()) as sources:
-                sources.add_path(str(tmp_path / "list.txt"))
-                sources.drop(output.has)
-                output.begin(ORIGIN._replace(dimensions=256))
-                for source in sources:
-                    output.add(source.entry, np.ones(256))
-                assert output.finish() == count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    _, small, _, large = map(peak, [1000, 1001, 3000, 3001])
-    assert large < small + 100_000
-
-
-def test_format_1_still_opens_and_grows(tmp_path):
-    """Never make this file again: it stands for those that users keep."""
-    path = Path(shutil.copy(Path(__file__).with_name("format-1.npz"), tmp_path))
-    saved = Saved(path)
-    assert saved.origin == ORIGIN
-    assert [entry[:2] for entry in saved.entries()] == [
-        ("photos/caf\udce9.jpg", "/photos/caf\udce9.jpg"),
-        ("a cat", ""),
-    ]
-    assert_array_equal(list(saved.vectors()), np.eye(4)[:2])
-
-    with open_output(path) as output, gather(Troubles()) as sources:
-        sources.add_text("a cat")
-        sources.add_text("a dog")
-        assert sources.drop(output.has) == 1
-        output.begin(ORIGIN)
-        output.add(next(iter(sources)).entry, np.eye(4)[2])
-        output.finish()
-    assert_array_equal(np.load(path)["vectors"], np.eye(4)[:3])

@@ -69,7 +69,7 @@ def test_words_that_are_also_paths(command, client):
         )
     labels = ["beach", "gone.jpg"]
     found = results(command("rank", names[0], "text:beach", "text:gone.jpg", "--json"))
-    check(found, client.rank(Path(names[0]), labels), labels)
+    check(found, client.rank(Path(names[0]), map(Text, labels)), labels)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,8 @@ def test_words_that_are_also_paths(command, client):
         (["me.png", "dog", "./dog"], "./dog"),
         (["me.png", "dog", "../no-such"], "../no-such"),
         (["me.png", "dog", "out.npz"], "out.npz"),
+        (["https://example.com/x.jpg?w=640", "cat", "dog"], "https://"),
+        (["IMG_1.CR2", "cat", "dog"], "IMG_1.CR2"),
         (["you.PNG", "cat", "dog"], "you.PNG"),
         (["me.pgn", "cat", "dog"], "me.pgn"),
         (["photos/", "cat", "dog"], "not an image"),
@@ -113,6 +115,39 @@ def test_a_saved_output_is_not_encoded_again(command, sent):
 
     np.savez("other.npz", **dict(np.load("out.npz")) | {"fingerprint": "another"})
     assert "fingerprint another" in command("rank", "a cat", "other.npz").refusal
+
+
+def test_images_and_texts_are_not_ranked_together(command, client):
+    names = save_photos("photos", range(3))
+    Path("labels.txt").write_text("a cat\na dog")
+    command("embed", "photos", "labels.txt", "-o", "out.npz")
+    for candidates in (["out.npz"], ["photos", "labels.txt"], ["photos", "text:a cat", "text:a dog"]):
+        refusal = command("rank", "a cow", *candidates).refusal
+        assert "mix images and texts" in refusal and "--only images" in refusal
+        found = results(command("rank", "a cow", *candidates, "--only", "images", "--json"))
+        check(found, client.rank("a cow", map(Path, names)), names)
+        found = results(command("rank", names[0], *candidates, "--only", "texts", "--json"))
+        check(found, client.rank(Path(names[0]), ["a cat", "a dog"]), ["a cat", "a dog"])
+    assert "found no text" in command("rank", "a cow", "photos", "--only", "texts").refusal
+
+
+@pytest.mark.parametrize("arguments", [["photos/0001.png", "photos"], ["a cat", "a dog", "a cat"]])
+def test_two_of_a_kind_get_a_cosine_and_no_sigmoid(command, arguments):
+    save_photos("photos", range(2))
+    best, other = results(command("rank", *arguments, "--json"))
+    assert best["sigmoid"] is other["sigmoid"] is None
+    assert command("rank", *arguments).out.splitlines() == [
+        " cosine  name",
+        f" 1.0000  {arguments[0]}",
+        f"{other['cosine']:7.4f}  {other['name']}",
+    ]
+
+
+def test_a_pipe_as_the_query_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "fifo.jpg")
+    line = [sys.executable, "-m", "twinlens", "rank", "fifo.jpg", "cat", "dog", "--threads=0"]
+    done = subprocess.run(line, env=environment(), cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (1, "twinlens: cannot read fifo.jpg: not a regular file\n")
 
 
 def test_a_bad_candidate_is_listed_and_a_bad_query_is_an_error(command):

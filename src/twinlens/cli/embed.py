@@ -1,14 +1,17 @@
 """`twinlens embed`: write the vectors of files, folders and lines of text."""
 
 import argparse
+import os
 from contextlib import closing
 from pathlib import Path
 
 from twinlens.cli.connect import add_server_flags, connect
-from twinlens.cli.encoding import encode, origin_of
-from twinlens.cli.output import open_output
-from twinlens.cli.sources import add_literal_flag, gather, require_path
-from twinlens.cli.terminal import SOME_UNREADABLE, Troubles, counted, say
+from twinlens.cli.terminal import SOME_UNREADABLE, PrintedProblems, counted, progress, say, say_left_out
+from twinlens.collection.encoding import encode
+from twinlens.collection.lists import STANDARD_INPUT
+from twinlens.collection.npz import Origin
+from twinlens.collection.output import open_output
+from twinlens.collection.sources import Source, gather
 from twinlens.wire.errors import Code, ServiceError
 
 
@@ -27,28 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT.npz",
         help="A NumPy archive. If an earlier run wrote it, only what is new or changed is encoded.",
     )
-    add_literal_flag(parser)
+    parser.add_argument("--literal", action="store_true", help="Take every line of a list as a text.")
     add_server_flags(parser)
     parser.epilog = f"The exit status is {SOME_UNREADABLE} if some inputs could not be read."
 
 
 def run(parsed: argparse.Namespace) -> int:
     for name in parsed.paths:
-        require_path(name)
-    troubles = Troubles()
-    with open_output(parsed.output) as output, gather(troubles) as sources:
+        try:
+            if name != STANDARD_INPUT:
+                os.lstat(name)
+        except OSError as error:
+            raise ServiceError(Code.NOT_FOUND, f"cannot read {name}: {error.strerror}") from None
+    problems = PrintedProblems()
+    with open_output(parsed.output) as output, gather(problems) as sources:
         for name in parsed.paths:
             sources.add_path(name, literal=parsed.literal)
-        sources.report()
+        say_left_out(sources)
         if not sources:
             raise ServiceError(Code.INVALID, "found no image or text to encode")
-        unchanged = sources.drop(output.has)
+        unchanged = sources.drop(output.changes.reuse)
+        for folder in sources.folders:
+            output.changes.drop_missing(folder)
 
         new = 0
         try:
-            with connect(parsed, sorted(sources.towers)) as client:
-                output.begin(origin_of(client.info()))
-                with closing(encode(client, sources, troubles)) as vectors:
+            with connect(parsed, sorted(sources.kinds)) as client, progress(len(sources)) as advance:
+                output.begin(Origin.of(client.info()))
+                hashed = (Source(entry.with_digest(), text) for entry, text in sources)
+                with closing(encode(client, hashed, problems, advance)) as vectors:
                     for entry, vector in vectors:
                         output.add(entry, vector)
                         new += 1
@@ -57,11 +67,17 @@ def run(parsed: argparse.Namespace) -> int:
             say("interrupted: run the same command to go on from here")
             raise
 
+    for folder, count in output.changes.kept.items():
+        say(
+            f"kept {counted(count, 'vector')} of {folder}, which is empty: remove it if it is no unmounted disk"
+        )
+    if output.changes.dropped:
+        say(f"dropped {counted(output.changes.dropped, 'vector')} of files that are gone")
     if total:
         parts = {"new": new, "done before": unchanged, "others kept": total - new - unchanged}
         detail = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count)
         say(f"{parsed.output} holds {counted(total, 'vector')}: {detail}")
-    status = troubles.sum_up()
-    if not total:
+    status = problems.sum_up()
+    if not output.changes.any and not total:
         say(f"{parsed.output} was not written")
     return status

@@ -4,20 +4,21 @@ import argparse
 import json
 import os
 import sys
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import twinlens
 from twinlens.cli.connect import add_server_flags, connect
-from twinlens.cli.encoding import encode, origin_of
-from twinlens.cli.sources import add_literal_flag, gather
-from twinlens.cli.terminal import SOME_UNREADABLE, Troubles, inert, say
-from twinlens.cli.words import TEXT_PREFIX, Words, is_saved_output, read_candidates, read_query
-from twinlens.collection.npz import Entry, Saved
-from twinlens.model.spec import Tower
+from twinlens.cli.rank_arguments import TEXT_PREFIX, Words, is_saved_output, read_candidates, read_query
+from twinlens.cli.terminal import SOME_UNREADABLE, PrintedProblems, inert, progress, say, say_left_out
+from twinlens.collection.encoding import encode
+from twinlens.collection.entries import Entry
+from twinlens.collection.npz import Origin, Saved
+from twinlens.collection.ranking import Candidates
+from twinlens.collection.sources import gather
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.scoring import Scores, score
+from twinlens.wire.items import Modality
+from twinlens.wire.scoring import Scores, pair_bias, score
 
 if TYPE_CHECKING:
     from twinlens.client import Client
@@ -38,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top", type=_positive, metavar="N", help=f"Show the best N. [{_TABLE_ROWS}; all with --json]"
     )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
-    add_literal_flag(parser)
+    parser.add_argument("--only", choices=["images", "texts"], help="Rank just the candidates of this kind.")
+    parser.add_argument("--literal", action="store_true", help="Take every line of a list as a text.")
     add_server_flags(parser)
     parser.epilog = (
         f"Write {TEXT_PREFIX} before words that could be taken for a path. "
@@ -48,9 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     query = read_query(parsed.query)
-    troubles = Troubles()
+    kind: Modality = "text" if isinstance(query, Words) else "image"
+    only = parsed.only and parsed.only.removesuffix("s")
+    problems = PrintedProblems()
     saved = []
-    with gather(troubles) as sources:
+    with gather(problems) as sources:
         for candidate in read_candidates(parsed.candidates, query):
             if isinstance(candidate, Words):
                 sources.add_text(candidate)
@@ -58,25 +62,27 @@ def run(parsed: argparse.Namespace) -> int:
                 saved.append(Saved(Path(candidate)))
             else:
                 sources.add_path(candidate, literal=parsed.literal)
-        sources.report()
-        if not sources and not saved:
-            raise ServiceError(Code.INVALID, "found no image or text to rank")
+        say_left_out(sources)
+        if only:
+            sources.drop(lambda entry: entry.kind != only)
+            sources.kinds &= {only}
+        candidates = Candidates(saved, only)
+        if not (kinds := sources.kinds | candidates.stored_kinds):
+            raise ServiceError(Code.INVALID, f"found no {only or 'image or text'} to rank")
+        try:
+            pair_bias(kind, kinds, None)
+        except ServiceError as error:
+            raise ServiceError(error.code, f"{error}, with --only images or --only texts") from None
 
-        tower: Tower = "text" if isinstance(query, Words) else "image"
-        with connect(parsed, sorted({tower, *sources.towers})) as client:
+        with connect(parsed, sorted({kind, *sources.kinds})) as client:
             info = client.info()
             for each in saved:
-                each.origin.require(origin_of(info), each.path)
-            target = _encode_query(client, query, troubles)
-            stored = (zip(each.entries(), each.vectors(), strict=True) for each in saved)
-            # An item that is given twice counts once, with its latest vector.
-            found = {
-                entry.key: (entry, float(vector @ target))
-                for entry, vector in chain(*stored, encode(client, sources, troubles))
-            }
+                each.origin.require(Origin.of(info), each.path)
+            target = _encode_query(client, query, problems)
+            with progress(len(sources)) as advance:
+                entries, cosines = candidates.compare(target, encode(client, sources, problems, advance))
 
-    scores = score([cosine for _, cosine in found.values()], info.logit_scale, info.logit_bias)
-    entries = [entry for entry, _ in found.values()]
+    scores = score(cosines, info.logit_scale, pair_bias(kind, kinds, info.logit_bias))
     top = parsed.top or (None if parsed.json else _TABLE_ROWS)
     results = [_result(entries[index], scores, index) for index in scores.best_first[:top]]
     if parsed.json:
@@ -84,18 +90,19 @@ def run(parsed: argparse.Namespace) -> int:
             json.dumps({"model": info.model, "fingerprint": info.fingerprint, "results": results}, indent=2)
         )
     elif results:
-        _print(_table(results))
+        # The softmax's scale is trained on images against texts. For two of a kind, all but the nearest get 0.
+        _print(_table(results, ["cosine"] if kind in kinds else ["score", "cosine", "sigmoid"]))
     if not parsed.top and len(results) < len(entries):
         say(f"the best {len(results)} of {len(entries):,}; --top shows more")
-    return troubles.sum_up()
+    return problems.sum_up()
 
 
-def _encode_query(client: "Client", query: str, troubles: Troubles) -> "Vector":
+def _encode_query(client: "Client", query: str, problems: PrintedProblems) -> "Vector":
     (embedding,) = client.stream(twinlens.Text(query) if isinstance(query, Words) else Path(query))
     if embedding.vector is None:
-        raise ServiceError(Code.INVALID, inert(f"the query: {embedding.error}"))
+        raise ServiceError(Code.INVALID, f"the query: {embedding.error}")
     if embedding.truncated:
-        troubles.was_cut(query)
+        problems.was_cut(query)
     return embedding.vector
 
 
@@ -109,9 +116,9 @@ def _result(entry: Entry, scores: Scores, index: int) -> dict[str, Any]:
     }
 
 
-def _table(results: list[dict[str, Any]]) -> str:
+def _table(results: list[dict[str, Any]], wanted: list[str]) -> str:
     """The name comes last, so that it is never cut and its width does not matter."""
-    columns = [name for name in ("score", "cosine", "sigmoid") if results[0][name] is not None]
+    columns = [name for name in wanted if results[0][name] is not None]
     lines = ["  ".join([*(f"{name:>7}" for name in columns), "name"])]
     lines += [
         "  ".join([*(f"{each[name]:7.4f}" for name in columns), inert(each["name"])]) for each in results

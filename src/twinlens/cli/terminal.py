@@ -5,6 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from twinlens.collection.sources import Sources
 
 # The exit status when some inputs could not be read, and the rest were done.
 SOME_UNREADABLE = 3
@@ -27,8 +31,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-class Troubles:
-    """Lists bad inputs as they turn up, so that no list of them grows in memory."""
+def say_left_out(sources: "Sources") -> None:
+    if skipped := sources.skipped.total():
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in sources.skipped.most_common(5))
+        say(f"skipped {counted(skipped, 'other file')} ({kinds}{', …' * (len(sources.skipped) > 5)})")
+    if sources.repeats:
+        say(f"left out {counted(sources.repeats, 'repeat')}")
+
+
+class PrintedProblems:
+    """Prints each bad input as it turns up, and their number at the end."""
 
     def __init__(self) -> None:
         self.unreadable = 0
@@ -69,6 +81,9 @@ class Pace:
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[], None]]:
     """Yields what to call for each item. A terminal gets a bar, and a log a line now and then."""
+    if not total:
+        yield lambda: None
+        return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -89,5 +104,4 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
 
     with bar if console.is_interactive else nullcontext():
         yield advance
-    if total:
-        say(f"went through {counted(total, 'item')} in {pace.seconds:.1f} s, {pace.rate}")
+    say(f"went through {counted(total, 'item')} in {pace.seconds:.1f} s, {pace.rate}")

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -11,28 +12,16 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
+from twinlens.collection.entries import Entry
 from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.requests import ModelInfo
 
 FORMAT_VERSION = 1
 SUFFIX = ".npz"
 # Of the folder that holds the work of an unfinished run.
 UNFINISHED_SUFFIX = ".partial"
 VECTOR_TYPE = np.dtype("<f4")
-_BLOCK_BYTES = 1 << 15
-
-
-class Entry(NamedTuple):
-    """What a vector stands for."""
-
-    name: str
-    # Absolute for an image, and empty for a text.
-    path: str
-    # Changes whenever the file or the text does.
-    stamp: str
-
-    @property
-    def key(self) -> str:
-        return self.path or self.stamp
+_BLOCK_ROWS = 128
 
 
 class Origin(NamedTuple):
@@ -41,6 +30,10 @@ class Origin(NamedTuple):
     model: str
     fingerprint: str
     dimensions: int
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> "Origin":
+        return cls(info.model, info.fingerprint, info.dimensions)
 
     def require(self, other: "Origin", holder: Path) -> None:
         if other.fingerprint != self.fingerprint:
@@ -80,25 +73,27 @@ class Saved:
                 self.origin = Origin(self._value("model"), self._value("fingerprint"), dimensions)
 
     def entries(self) -> Iterator[Entry]:
-        with self._reading():
-            for values in zip(*map(self._rows, COLUMNS), strict=True):
-                yield Entry(*map(str, values))
+        columns = (chain.from_iterable(map(np.ndarray.tolist, self.blocks(name))) for name in COLUMNS)
+        return map(Entry._make, zip(*columns, strict=True))
 
     def vectors(self) -> Iterator[NDArray[np.float32]]:
-        with self._reading():
-            yield from self._rows("vectors")
+        return chain.from_iterable(self.blocks("vectors"))
+
+    def blocks(self, name: str) -> Iterator[NDArray[Any]]:
+        """An array, some rows at a time."""
+        with self._reading(), self._array(name) as (file, shape, dtype):
+            if shape[:1] != (self.count,) or (dtype.kind, len(shape)) != (
+                ("U", 1) if name in COLUMNS else ("f", 2)
+            ):
+                raise ValueError
+            row = np.dtype((dtype, shape[1:]))
+            for start in range(0, self.count, _BLOCK_ROWS):
+                rows = min(_BLOCK_ROWS, self.count - start)
+                yield np.frombuffer(file.read(rows * row.itemsize), row, rows)
 
     def _value(self, name: str) -> Any:
         with self._array(name) as (file, _, dtype):
             return np.frombuffer(file.read(), dtype).item()
-
-    def _rows(self, name: str) -> Iterator[Any]:
-        with self._array(name) as (file, shape, dtype):
-            if shape[:1] != (self.count,):
-                raise ValueError
-            row = np.dtype((dtype, shape[1:]))
-            while block := file.read(max(1, _BLOCK_BYTES // row.itemsize) * row.itemsize):
-                yield from np.frombuffer(block, row)
 
     @contextmanager
     def _array(self, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype[Any]]]:

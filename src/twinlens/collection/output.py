@@ -8,6 +8,7 @@ import fcntl
 import os
 import shutil
 import sqlite3
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,22 +17,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.cli.sources import file_stamp
-from twinlens.cli.tables import from_blob, to_blob, to_row
 from twinlens.collection import npz as store
-from twinlens.collection.npz import Column, Entry, Origin, Saved
+from twinlens.collection.changes import Changes
+from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, to_row
+from twinlens.collection.npz import Column, Origin, Saved
 from twinlens.wire.errors import Code, ServiceError
 
 _LOCK, _JOURNAL, _DRAFT = "lock", f"journal-{store.FORMAT_VERSION}.sqlite", "draft"
 
-# `entries` is the output as it will be: the rows of the earlier OUT in their places, then the journal's.
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS origin (model, fingerprint, dimensions);
 CREATE TABLE IF NOT EXISTS journal (key UNIQUE, name, path, stamp, vector);
-CREATE TEMP TABLE entries (key UNIQUE, name, path, stamp);
+"""
+# The rows of the earlier OUT in their places, then the new ones.
+_IN_ORDER = "ORDER BY row IS NULL, row, entries.rowid"
+# Texts keep their names, and so does the first image to have one. Other images go by their absolute paths.
+# What still repeats, such as two long texts that were cut, is numbered.
+_MAKE_NAMES_UNIQUE = """
+UPDATE entries SET name = path WHERE length(path) AND (
+    name IN (SELECT name FROM entries WHERE NOT length(path))
+    OR rowid NOT IN (SELECT min(rowid) FROM entries GROUP BY name));
+UPDATE entries SET name = CAST(name || ' #' || rowid AS BLOB)
+    WHERE rowid NOT IN (SELECT min(rowid) FROM entries GROUP BY name);
 """
 
 
@@ -42,24 +52,13 @@ class Output:
         self._database = database
         self._stamp = _stamp(path)
         self._earlier = Saved(path) if self._stamp else None
-        if self._earlier:
-            if extras := self._earlier.extras:
-                raise ServiceError(
-                    Code.INVALID,
-                    f"{path} has arrays that would be lost ({', '.join(extras)}): use another file",
-                )
-            database.execute("BEGIN")
-            database.executemany(
-                "INSERT INTO entries VALUES (?, ?, ?, ?)", map(to_row, self._earlier.entries())
+        if self._earlier and (extras := ", ".join(self._earlier.extras)):
+            raise ServiceError(
+                Code.INVALID, f"{path} has arrays that would be lost ({extras}): use another file"
             )
-            database.execute("COMMIT")
-
-    def has(self, entry: Entry) -> bool:
-        """Whether its vector is stored, and still true of it."""
-        for table in ("journal", "entries"):
-            if row := self._run(f"SELECT stamp FROM {table} WHERE key = ?", to_blob(entry.key)):
-                return from_blob(row[0]) == entry.stamp
-        return False
+        self.changes = Changes(database, self._earlier.entries() if self._earlier else ())
+        for row in database.execute("SELECT name, path, stamp FROM journal ORDER BY rowid"):
+            self.changes.put(from_row(row))
 
     def begin(self, origin: Origin) -> None:
         if self._earlier:
@@ -70,15 +69,15 @@ class Output:
 
     def add(self, entry: Entry, vector: NDArray[np.float32]) -> None:
         self._run("REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", *to_row(entry), _to_bytes(vector))
+        self.changes.put(entry)
 
     def finish(self) -> int:
-        """Merge the journal into OUT, and return how many vectors that holds."""
-        self._run(
-            "INSERT INTO entries SELECT key, name, path, stamp FROM journal ORDER BY rowid "
-            "ON CONFLICT (key) DO UPDATE SET name = excluded.name, stamp = excluded.stamp"
-        )
+        """Merge the journal and the changes into OUT, and return how many vectors that holds."""
         (count,) = self._run("SELECT count(*) FROM entries")
-        if self._run("SELECT 1 FROM journal"):
+        if self._run("SELECT count(DISTINCT name) FROM entries") != (count,):
+            self._database.executescript(_MAKE_NAMES_UNIQUE)
+            self.changes.any = True
+        if self.changes.any:
             with _writing(self._path):
                 self._save(count)
         return count
@@ -106,19 +105,22 @@ class Output:
         _sync_folder(self._folder.parent)
 
     def _vectors(self) -> Iterator[bytes]:
-        fresh = self._database.execute(
-            "SELECT vector FROM entries LEFT JOIN journal USING (key) ORDER BY entries.rowid"
-        )
-        for earlier in self._earlier.vectors() if self._earlier else ():
-            yield next(fresh)[0] or _to_bytes(earlier)
-        yield from (vector for (vector,) in fresh)
+        earlier, at = enumerate(self._earlier.vectors() if self._earlier else (), 1), 0
+        for row, fresh in self._database.execute(
+            f"SELECT row, vector FROM entries LEFT JOIN journal ON fresh AND journal.key = entries.key {_IN_ORDER}"
+        ):
+            while at < (row or 0):
+                at, stored = next(earlier)
+            yield fresh or _to_bytes(stored)
+        # The archive's checksum is tested at its end.
+        deque(earlier, 0)
 
     def _column(self, field: str) -> Column:
         def values() -> Iterator[str]:
-            for (value,) in self._database.execute(f"SELECT {field} FROM entries ORDER BY rowid"):
+            for (value,) in self._database.execute(f"SELECT {field} FROM entries {_IN_ORDER}"):
                 yield from_blob(value)
 
-        return Column(max(map(len, values())), values())
+        return Column(max(map(len, values()), default=0), values())
 
 
 @contextmanager
@@ -197,8 +199,8 @@ def _folder_of(output: Path) -> Path:
     return Path(os.path.realpath(output) + store.UNFINISHED_SUFFIX)
 
 
-def _stamp(path: Path) -> str | None:
-    return file_stamp(path.stat()) if path.exists() else None
+def _stamp(path: Path) -> Stamp | None:
+    return Stamp.of(path.stat()) if path.exists() else None
 
 
 def _sync_folder(folder: Path) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from twinlens.cli.sources import STANDARD_INPUT, is_list, looks_like_image
-from twinlens.cli.terminal import inert
 from twinlens.collection import npz as store
-from twinlens.inputs.suffixes import has_image_suffix
+from twinlens.collection.lists import STANDARD_INPUT, is_list
+from twinlens.collection.sources import image_stamp, looks_like_image
 from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.items import names_a_picture
+from twinlens.wire.suffixes import has_image_suffix
 
 TEXT_PREFIX = "text:"
 
@@ -23,6 +24,10 @@ def read_query(argument: str) -> str:
     if argument.startswith(TEXT_PREFIX) or not _exists(argument):
         return _as_words(argument)
     if looks_like_image(argument):
+        try:
+            image_stamp(argument)
+        except ValueError as error:
+            raise ServiceError(Code.INVALID, f"cannot read {argument}: {error}") from None
         return argument
     if "/" in argument or _is_shaped_like_a_path(argument):
         raise _refusal(argument, "is not an image, and the query comes first")
@@ -60,6 +65,7 @@ def _is_shaped_like_a_path(argument: str) -> bool:
     first, slash, _ = argument.partition("/")
     return (
         has_image_suffix(argument)
+        or names_a_picture(argument)
         or is_list(argument)
         or is_saved_output(argument)
         or argument.endswith("/")
@@ -82,5 +88,5 @@ def _is_near_a_name(argument: str) -> bool:
 
 def _refusal(argument: str, fault: str) -> ServiceError:
     return ServiceError(
-        Code.NOT_FOUND, inert(f"'{argument}' {fault}; for the words, write '{TEXT_PREFIX}{argument}'")
+        Code.NOT_FOUND, f"'{argument}' {fault}; for the words, write '{TEXT_PREFIX}{argument}'"
     )

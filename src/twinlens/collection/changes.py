@@ -1,0 +1,143 @@
+"""Brings a list of stored entries in step with the disk: what is unchanged, moved, copied or gone."""
+
+import os
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from twinlens.collection.entries import Entry, Stamp, from_row, real_path, to_blob, to_row
+from twinlens.collection.sources import HOUSEKEEPING
+
+# `entries` is the list as it will be. Each uses the vector of a stored `row`, unless it is `fresh`.
+_SCHEMA = """
+CREATE TEMP TABLE stored (row INTEGER PRIMARY KEY, key, name, path, stamp, inode, digest);
+CREATE INDEX temp.by_stamp ON stored (stamp);
+CREATE INDEX temp.by_digest ON stored (digest, inode);
+CREATE TEMP TABLE entries (key UNIQUE, name, path, stamp, row, fresh);
+"""
+# The start of a file that may have transparency or frames. twinlens 0.1.0 saw some of these as blank.
+_MAY_HAVE_LOOKED_BLANK = re.compile(
+    rb"GIF8|II[*+]|MM\0|\x89PNG(.{21}[\4\6]|.*?(tRNS|acTL))|RIFF.{8}VP8[XL]|....ftyp.*?(:alpha|auxid:1|moov)",
+    re.DOTALL,
+)
+
+
+class Changes:
+    """Kept in the temporary table `entries` of `database`. Rows count from 1."""
+
+    def __init__(self, database: sqlite3.Connection, stored: Iterable[Entry]) -> None:
+        self.any = False
+        self.dropped = 0
+        # How many files are missing from each folder that may be an unmounted disk.
+        self.kept: Counter[Path] = Counter()
+        self._run = database.execute
+        database.executescript(_SCHEMA + "BEGIN")
+        rows = ((*to_row(entry), *Stamp.parse(entry.stamp)[1:]) for entry in stored)
+        database.executemany("INSERT INTO stored VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+        database.executescript("INSERT INTO entries SELECT key, name, path, stamp, row, 0 FROM stored")
+
+    def put(self, entry: Entry, row: int | None = None) -> None:
+        """Gives the entry a stored row's vector, or with no row a fresh one."""
+        self.any = True
+        self._run(
+            "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?5 IS NULL) ON CONFLICT (key) "
+            "DO UPDATE SET name = ?2, stamp = ?4, row = coalesce(?5, row), fresh = ?5 IS NULL",
+            (*to_row(entry), row),
+        )
+
+    def reuse(self, entry: Entry) -> bool:
+        """Whether a vector is stored that is true of the entry, under its own path or another."""
+        key, now = to_blob(entry.key), Stamp.parse(entry.stamp)
+        known = self._run("SELECT stamp FROM entries WHERE key = ?", (key,)).fetchone()
+        if not entry.path:
+            return known == (to_blob(entry.stamp),)
+        if not known or (before := Stamp.parse(known[0].decode())).status != now.status:
+            return self._follow(entry, now)
+        if not before.inode:
+            if _may_have_looked_blank(entry.path):
+                return False
+            self.any = True
+            self._run("UPDATE entries SET stamp = ? WHERE key = ?", (to_blob(entry.stamp), key))
+        return True
+
+    def drop_missing(self, folder: Path) -> None:
+        """Of the files below a real folder. One that cannot be reached is not missing."""
+        below = _starting_with(os.path.join(folder, ""))  # noqa: PTH118
+        for row in self._run("SELECT name, path, stamp FROM entries WHERE key BETWEEN ? AND ?", below):
+            if _is_gone((entry := from_row(row)).path):
+                nearest = next(filter(os.path.isdir, Path(entry.path).parents))
+                if _is_empty(nearest):
+                    self.kept[nearest] += 1
+                else:
+                    self.dropped += self._drop(entry)
+
+    def _follow(self, entry: Entry, now: Stamp) -> bool:
+        size, modified, changed = now.status.replace("--", "-").split("-")
+        # Renaming a folder leaves the stamps of its files as they were, so these need not be read.
+        if found := self._starting(f"{now.status}:{now.inode}:"):
+            entry = entry._replace(stamp=found[0][1].stamp)
+        elif self._starting(f"{size}-"):
+            entry = entry.with_digest()
+            digest = Stamp.parse(entry.stamp).digest or None
+            found = self._find("digest = ? AND inode = ?", digest, now.inode) or self._find(
+                "digest = ?", digest
+            )
+        if found:
+            row, old = found[0]
+            # A copy from a disk that is now unmounted has another inode.
+            if (Stamp.parse(old.stamp).inode == now.inode and _is_gone(old.path)) or _leads_to(old, entry):
+                self._drop(old)
+        else:
+            # With no digest, go by size and time. Archives round times to seconds, which many files then share.
+            found = self._starting(f"{size}-{modified}-{'' if int(modified) % 10**9 else changed}")
+            if len(found) != 1 or Stamp.parse((old := found[0][1]).stamp).digest or not _is_gone(old.path):
+                return False
+            row = found[0][0]
+            self._drop(old)
+            if not Stamp.parse(old.stamp).inode and _may_have_looked_blank(entry.path):
+                return False
+        self.put(entry, row)
+        return True
+
+    def _starting(self, stamp: str) -> list[tuple[int, Entry]]:
+        return self._find("stamp BETWEEN ? AND ?", *_starting_with(stamp))
+
+    def _find(self, condition: str, *values: object) -> list[tuple[int, Entry]]:
+        rows = self._run(f"SELECT row, name, path, stamp FROM stored WHERE {condition} LIMIT 2", values)
+        return [(row, from_row(entry)) for row, *entry in rows]
+
+    def _drop(self, entry: Entry) -> int:
+        self.any = True
+        return self._run("DELETE FROM entries WHERE key = ?", (to_blob(entry.key),)).rowcount
+
+
+def _starting_with(prefix: str) -> tuple[bytes, bytes]:
+    return to_blob(prefix), to_blob(prefix) + b"\xff" * 256
+
+
+def _is_gone(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def _leads_to(old: Entry, new: Entry) -> bool:
+    """Whether a link stands where its folder was."""
+    return old.path != new.path == real_path(Path(old.path))
+
+
+def _is_empty(folder: Path) -> bool:
+    with suppress(OSError), os.scandir(folder) as listing:
+        return all(found.name.startswith(HOUSEKEEPING) for found in listing)
+    return True
+
+
+def _may_have_looked_blank(path: str) -> bool:
+    with suppress(OSError), Path(path).open("rb") as file:
+        return bool(_MAY_HAVE_LOOKED_BLANK.match(file.read(1 << 16)))
+    return True

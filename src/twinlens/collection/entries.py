@@ -1,0 +1,89 @@
+"""What a vector stands for, and the stamp that tells a later run whether that has changed."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from twinlens.wire.items import Modality
+
+# NumPy pads all the names to the longest, so one huge line would swell them all.
+_LONGEST_NAME = 1000
+# Ends a text's stamp. Raising it has stored texts encoded again. Those of twinlens 0.1.0 have none.
+_TEXT_REVISION = 2
+
+
+class Stamp(NamedTuple):
+    """Of a file. twinlens 0.1.0 wrote only the first part."""
+
+    # The size and two times. Photo tools put the time of modification back, but cannot that of the status.
+    status: str
+    inode: str = ""
+    # Of the content. Empty until the file is read.
+    digest: str = ""
+
+    @classmethod
+    def of(cls, file: os.stat_result) -> Self:
+        return cls(f"{file.st_size}-{file.st_mtime_ns}-{file.st_ctime_ns}", str(file.st_ino))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*text.split(":", 2))
+
+    def __str__(self) -> str:
+        return ":".join(self)
+
+
+class Entry(NamedTuple):
+    name: str
+    # Absolute for an image, and empty for a text.
+    path: str
+    stamp: str
+
+    @classmethod
+    def of_text(cls, text: str) -> Self:
+        digest = hashlib.blake2b(to_blob(text), digest_size=16).hexdigest()
+        name = text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 9]}…{digest[:8]}"
+        return cls(name, "", f"{digest}:{_TEXT_REVISION}")
+
+    @property
+    def key(self) -> str:
+        return self.path or self.stamp.partition(":")[0]
+
+    @property
+    def kind(self) -> Modality:
+        return "image" if self.path else "text"
+
+    def with_digest(self) -> Self:
+        """Reads the file. If that fails, so will encoding it, which is where it is reported."""
+        if self.path:
+            with suppress(OSError), Path(self.path).open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
+                return self._replace(stamp=str(Stamp.parse(self.stamp)._replace(digest=digest)))
+        return self
+
+
+def real_path(file: Path) -> str:
+    """The path that a file is known by: absolute, and through no linked folder."""
+    return str(Path(os.path.realpath(file.parent), file.name))
+
+
+def to_blob(text: str) -> bytes:
+    """SQLite keeps long lists out of memory, but its text type refuses file names that are not UTF-8."""
+    return text.encode(errors="surrogateescape")
+
+
+def from_blob(blob: bytes) -> str:
+    return blob.decode(errors="surrogateescape")
+
+
+def to_row(entry: Entry) -> tuple[bytes, ...]:
+    """For the columns key, name, path and stamp."""
+    return tuple(map(to_blob, (entry.key, *entry)))
+
+
+def from_row(row: Iterable[bytes]) -> Entry:
+    """From the columns name, path and stamp."""
+    return Entry(*map(from_blob, row))
