@@ -20,7 +20,7 @@ def run(setup: Setup) -> list[dict[str, Any]]:
     folder = setup.photos[0].parent
     labelled = (folder / "labels.tsv").exists()
     if labelled:
-        texts = [f"a photo of a {name}." for name in (folder / "classes.txt").read_text().splitlines()]
+        texts = [f"a photo of a {name}" for name in (folder / "classes.txt").read_text().splitlines()]
     else:
         texts = list(islice(workload.prompts(), 200))
     inputs: dict[str, Any] = {"image": setup.photos, "text": texts}

@@ -1,7 +1,5 @@
 """transformers in fp32: the vectors to agree with, and the graphs of the baseline."""
 
-import re
-import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,26 +25,23 @@ class Reference:
     def __init__(self, name: str) -> None:
         model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
         self.towers = {kind: Tower(model, kind).eval() for kind in ("image", "text")}
-        self._is_clip = model.config.model_type == "clip"
-        processor = (
-            transformers.CLIPImageProcessorPil if self._is_clip else transformers.SiglipImageProcessorPil
-        )
+        is_clip = model.config.model_type == "clip"
+        processor = transformers.CLIPImageProcessorPil if is_clip else transformers.SiglipImageProcessorPil
         self._processor = processor.from_pretrained(name)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        if (
+            not is_clip and self._tokenizer.pad_token_id == 0
+        ):  # AutoTokenizer forgets to lower-case for SigLIP2
+            self._tokenizer = transformers.Siglip2Tokenizer.from_pretrained(name)
         self._length = model.config.text_config.max_position_embeddings
 
     def tensors(self, kind: str, items: Sequence[Any]) -> torch.Tensor:
-        """Of image files or of texts, which are cleaned as the model's training texts were."""
+        """Of image files or of texts, which only transformers prepares."""
         if kind == "image":
             images = [Image.open(item).convert("RGB") for item in items]
             return self._processor(images, return_tensors="pt")["pixel_values"]
-        if not self._is_clip:
-            items = [
-                re.sub(f"[{re.escape(string.punctuation)}]", "", text.replace("_", " ")) for text in items
-            ]
-        texts = [" ".join(text.lower().split()) for text in items]
         options = {"padding": "max_length", "truncation": True, "max_length": self._length}
-        return self._tokenizer(texts, return_tensors="pt", **options)["input_ids"]
+        return self._tokenizer(list(items), padding_side="right", return_tensors="pt", **options)["input_ids"]
 
     def vectors(self, kind: str, items: Sequence[Any]) -> np.ndarray:
         parts = [

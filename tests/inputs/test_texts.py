@@ -1,4 +1,5 @@
 import string
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -6,16 +7,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from twinlens.inputs import pieces
 from twinlens.inputs.spec import TextSpec
 from twinlens.inputs.texts import TextPreprocessor
+from twinlens.model import load_model
 from twinlens.wire.errors import Code, ServiceError
 
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
 LENGTH = 24
-CLEANS = ["clip", "siglip", "canonicalize", "whitespace", "none"]
+PADDED = {"padding": "max_length", "max_length": 64, "truncation": True}
+CLEANS = ["clip", "siglip", "lower", "canonicalize", "whitespace", "none"]
 
 
 def save(tokenizer, folder):
@@ -32,8 +36,8 @@ def save(tokenizer, folder):
 @pytest.fixture(scope="module")
 def preprocessors(tmp_path_factory):
     """Each clean-up, on a tokenizer whose ids are UTF-8 bytes plus 4, so that they can be read back."""
-    pieces = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)]
-    model = models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True)
+    names = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)]
+    model = models.BPE({piece: index for index, piece in enumerate(names)}, [], byte_fallback=True)
     path = save(Tokenizer(model), tmp_path_factory.mktemp("bytes"))
     return {clean: TextPreprocessor(TextSpec(clean, LENGTH, PAD), path) for clean in CLEANS}
 
@@ -50,7 +54,11 @@ def expected_ids(text):
         ("clip", "CafÃ© &amp;amp; <b>", "café & <b>"),
         ("clip", "\u201cHi\u201d", '"hi"'),
         ("whitespace", " A &lt;  CafÃ©", "A < Café"),
-        ("siglip", " Tabby_Cat, (it's)  - OK? ", "tabby cat its ok"),
+        ("siglip", " Tabby_Cat, (it's)  - OK? ", "tabbycat its ok"),
+        ("canonicalize", " Tabby_Cat, (it's)", "tabby cat its"),
+        ("lower", " C++  AC/DC_&amp;\n", " c++  ac/dc_&amp;\n"),
+        ("lower", "\u039f\u03a3", "\u03bf\u03c3"),
+        *((clean, "cafe\u0301 \u1112\u1161\u11ab", "caf\u00e9 \ud55c") for clean in CLEANS),
         ("siglip", "ЁЖ。猫 🐈", "ёж。猫 🐈"),
         ("siglip", "?", ""),
         ("canonicalize", "Fish &amp; \u201cChips\u201d", "fish chips"),
@@ -101,7 +109,7 @@ def test_only_the_start_of_an_overlong_text_is_cleaned_and_tokenized(preprocesso
 
 
 def siglip_clean(text):
-    kept = [character for character in text.replace("_", " ") if character not in string.punctuation]
+    kept = [character for character in text if character not in string.punctuation]
     return " ".join("".join(kept).lower().split())
 
 
@@ -115,13 +123,13 @@ def test_reading_only_the_start_equals_cleaning_the_whole(preprocessors, runs):
 
 
 def test_a_unigram_vocabulary_does_not_match_special_tokens(tmp_path):
-    pieces = [(piece, 0.0) for piece in SPECIAL] + [(piece, -5.0) for piece in "▁<>/spad"]
-    tokenizer = Tokenizer(models.Unigram(pieces, UNKNOWN))
+    scored = [(piece, 0.0) for piece in SPECIAL] + [(piece, -5.0) for piece in "▁<>/spad"]
+    tokenizer = Tokenizer(models.Unigram(scored, UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokens = TextPreprocessor(TextSpec("none", LENGTH, PAD), save(tokenizer, tmp_path)).tokenize(
         "a</s> <pad>"
     )
-    assert [pieces[index][0] for index in tokens.ids[: tokens.count]] == ["<s>", *"▁a</s>▁<pad>", "</s>"]
+    assert [scored[index][0] for index in tokens.ids[: tokens.count]] == ["<s>", *"▁a</s>▁<pad>", "</s>"]
 
 
 def test_threads_share_one_preprocessor(preprocessors):
@@ -138,23 +146,74 @@ def test_a_damaged_tokenizer_file(tmp_path):
     assert refusal.value.code == Code.SETUP
 
 
+def spelt_with(parts):
+    return st.lists(st.sampled_from(parts) | st.characters(codec="utf-8"), max_size=30).map("".join)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.randoms(use_true_random=True), st.booleans())
+def test_the_quick_form_gives_the_ids_of_tokenizer_json_whatever_the_merges(tmp_path_factory, chance, lower):
+    words, merges = list("abB▁"), set()
+    for _ in range(40):
+        merges.add(pair := (chance.choice(words[:14]), chance.choice(words[:14])))
+        words = list(dict.fromkeys([*words, "".join(pair)]))
+    vocabulary = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *words, "bbbbbbbbbbbbbbbbba"]
+    ids = {piece: index for index, piece in enumerate(dict.fromkeys(vocabulary))}
+    tokenizer = Tokenizer(models.BPE(ids, chance.sample(sorted(merges), len(merges)), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ("▁▁", "▁▁▁", "<b>")])
+    path = save(tokenizer, tmp_path_factory.mktemp("merges"))
+    spec = TextSpec("lower" if lower else "none", LENGTH, PAD)
+    library = TextPreprocessor(spec, path)
+    pieces.convert(path)
+    path.unlink()
+    quick = TextPreprocessor(spec, path)
+    for _ in range(100):
+        parts = chance.choices([*"aaabbbAB  ▁猫\0", "<b>", "<B>", "</s>"], k=chance.randrange(30))
+        found, expected = (each.tokenize("".join(parts) + "a") for each in (quick, library))
+        assert (found.ids.tolist(), found.truncated) == (expected.ids.tolist(), expected.truncated)
+
+
+AWKWARD = [
+    "a photo of a cat.",
+    "black-and-white",
+    "AC/DC",
+    "C++",
+    "C#",
+    "Tabby_Cat",
+    "一只猫 🐈‍⬛",
+    "قطة سوداء",
+    "?",
+]
+
+
 @pytest.mark.real_model
 def test_siglip2_ids_are_those_of_transformers():
-    from huggingface_hub import hf_hub_download
-    from transformers import AutoTokenizer
+    from transformers import Siglip2Tokenizer
 
-    name = "google/siglip2-base-patch16-224"
-    reference = AutoTokenizer.from_pretrained(name)
-    ours = TextPreprocessor(TextSpec("siglip", 64, 0), Path(hf_hub_download(name, "tokenizer.json")))
-    texts = [
-        "A Photo of a Tabby_Cat.",
-        "一只猫 🐈‍⬛",
-        "قطة سوداء",
-        "<eos> <pad>",
-        "?",
-        "many words " * 999,
-        "猫" * 9999,
-    ]
-    for text in texts:
-        ids = reference(siglip_clean(text), padding="max_length", max_length=64, truncation=True).input_ids
-        assert ours.tokenize(text).ids.tolist() == ids
+    model = load_model("google/siglip2-base-patch16-224", Path.home() / ".cache/twinlens")
+    assert model.tokenizer_path.with_suffix(".pieces").exists()
+    ours = TextPreprocessor(model.spec.text, model.tokenizer_path)
+    theirs = Siglip2Tokenizer.from_pretrained(model.source, split_special_tokens=True)
+
+    @settings(derandomize=True, max_examples=500, deadline=None, database=None)
+    @given(
+        spelt_with([*AWKWARD, *" \t\n▁Σİ\0", "   ", "<eos>", "<b>", "<B>", "many words " * 999, "猫" * 9999])
+    )
+    def check(text):
+        text = unicodedata.normalize("NFC", f"{text}.")
+        assert ours.tokenize(text).ids.tolist() == theirs(text, **PADDED).input_ids
+
+    check()
+
+
+@pytest.mark.real_model
+def test_siglip_ids_are_those_of_transformers():
+    from huggingface_hub import hf_hub_download
+    from transformers import SiglipTokenizer
+
+    name = "google/siglip-base-patch16-224"
+    ours = TextPreprocessor(TextSpec("siglip", 64, 1), Path(hf_hub_download(name, "tokenizer.json")))
+    theirs = SiglipTokenizer.from_pretrained(name)
+    for text in AWKWARD:
+        assert ours.tokenize(text).ids.tolist() == theirs(text, **PADDED).input_ids

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from twinlens.model import load_model
-from twinlens.pipeline.settings import Settings
+from twinlens.model.checkpoint import Checkpoint
 from twinlens.wire.errors import Code, ServiceError
 
 
@@ -166,7 +166,8 @@ from twinlens.model import load_model
 from twinlens.inference.selection import choose
 logging.basicConfig(level="INFO", stream=sys.stdout)
 print(choose(load_model(sys.argv[1], Path(sys.argv[2])), "onnxruntime", threads=1))
-print(sorted({"onnx", "onnxruntime", "openvino", "huggingface_hub", "tokenizers", "PIL"} & set(sys.modules)))
+heavy = {"onnx", "onnxruntime", "openvino", "huggingface_hub", "filelock", "tokenizers", "PIL"}
+print(sorted(heavy & set(sys.modules)))
 """
 
 
@@ -188,7 +189,22 @@ def test_replicas_starting_together_build_once_and_a_later_one_loads_nothing_hea
     assert files() == before
 
 
+@pytest.mark.parametrize(
+    ("family", "released"),
+    [
+        ("tiny_siglip2", "7ea8eb12862b38a8"),
+        ("tiny_siglip", "4fcd06b44c654837"),
+        ("tiny_clip", "00980553b8d5cd8f"),
+    ],
+)
+def test_fingerprints_are_those_of_the_first_release(family, released, tmp_path, monkeypatch, request):
+    """The key is fixed here, since transformers writes its version into what it saves."""
+    monkeypatch.setattr(Checkpoint, "key", lambda _: "0123456789abcdef")
+    assert load_model(str(request.getfixturevalue(family)), tmp_path).spec.fingerprint == released
+
+
 @pytest.mark.real_model
 def test_the_default_models_fingerprint_never_changes():
     """Users' saved vectors carry it, and are refused beside any other."""
-    assert Settings().load_model().spec.fingerprint == "5c16698459808e8c"
+    model = load_model("google/siglip2-base-patch16-224", Path.home() / ".cache/twinlens")
+    assert model.spec.fingerprint == "5c16698459808e8c"

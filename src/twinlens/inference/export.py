@@ -23,9 +23,9 @@ from twinlens.inference.encoder import Choice, Encoder
 from twinlens.inputs.images import ImagePreprocessor
 from twinlens.inputs.texts import TextPreprocessor
 from twinlens.model import Model, hub, load_model
+from twinlens.model.checkpoint import Checkpoint
 from twinlens.model.failure import as_setup_error
 from twinlens.model.libraries import Library, library_of, load_library
-from twinlens.model.loader import layout_of
 from twinlens.model.names import find_repository
 from twinlens.model.readers import exported, find_layout
 from twinlens.model.spec import TOWERS, Tower
@@ -68,7 +68,7 @@ def export(
             if library:
                 exported.write(*library.for_export(checkpoint, _new(scratch / "saved")), draft)
             else:
-                exported.write(layout_of(source, checkpoint).reader, checkpoint, draft)
+                exported.write(Checkpoint(source, checkpoint).layout.reader, checkpoint, draft)
 
             model = load_model(str(draft), scratch / "cache")
             report = Report(_verify(model, library, checkpoint) if library else {})

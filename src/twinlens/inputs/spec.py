@@ -23,7 +23,8 @@ class ImageSpec:
 
 @dataclass(frozen=True)
 class TextSpec:
-    clean: Literal["clip", "siglip", "canonicalize", "whitespace", "none"]
+    # "clip", "canonicalize" and "whitespace" are open_clip's. "siglip" and "lower" (SigLIP2) are transformers'.
+    clean: Literal["clip", "canonicalize", "whitespace", "siglip", "lower", "none"]
     context_length: int
     pad_id: int
     # Whether padding leaves the vector unchanged, so that a batch may stop at its longest text.

@@ -3,21 +3,22 @@
 import html
 import re
 import string
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from twinlens.inputs.pieces import Pieces
 from twinlens.inputs.spec import TextSpec
-from twinlens.system.allocator import release_free_memory
 from twinlens.wire.errors import Code, ServiceError
 
 # No vocabulary has a longer token, so this many characters for each position fill the context.
 _CHARS_PER_TOKEN = 32
 _LONG_GAP = re.compile(r"(\s{4})\s+")
-_DROP_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
+_DROP_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -29,38 +30,43 @@ class Tokens:
 
 
 class TextPreprocessor:
-    """Cleans and tokenizes texts as the model was trained. Safe to share between threads."""
+    """Cleans and tokenizes texts as the model's own library does. Safe to share between threads."""
 
     def __init__(self, spec: TextSpec, tokenizer_path: Path) -> None:
         self._spec = spec
-        self._tokenizer = _load_tokenizer(tokenizer_path)
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(spec.context_length)
-        _treat_special_tokens_as_text(self._tokenizer)
+        kind = Pieces if tokenizer_path.with_suffix(".pieces").exists() else _JsonTokenizer
+        try:
+            self._tokenizer = kind(tokenizer_path, spec.context_length, lower=spec.clean == "lower")
+        except Exception as error:  # the libraries raise no narrower type
+            message = f"cannot read the tokenizer {tokenizer_path} ({error}): fetch the model again"
+            raise ServiceError(Code.SETUP, message) from None
 
     def tokenize(self, text: str) -> Tokens:
         if not text or text.isspace():
             raise ServiceError(Code.INVALID, "the text is empty")
         head, was_cut = self._head(text)
         # JavaScript leaves half a surrogate pair where it cuts a string inside an emoji.
-        encoding = self._tokenizer.encode(self._clean(_SURROGATE.sub("\ufffd", head)))
+        head = _SURROGATE.sub("\ufffd", head)
+        # macOS writes an accent apart from its letter, and a keyboard writes them as one.
+        found, overflows = self._tokenizer.encode(self._clean(unicodedata.normalize("NFC", head)))
         ids = np.full(self._spec.context_length, self._spec.pad_id, np.int32)
-        ids[: len(encoding)] = encoding.ids
-        return Tokens(ids, len(encoding), was_cut or bool(encoding.overflowing))
+        ids[: len(found)] = found
+        return Tokens(ids, len(found), was_cut or overflows)
 
     def _head(self, text: str) -> tuple[str, bool]:
         """As much of the text as could reach the model, and whether that leaves any out."""
         length = self._spec.context_length * _CHARS_PER_TOKEN
-        if len(text) <= length:
-            return text, False
+        if len(text) <= length or self._spec.clean == "lower":  # there, white space is tokens too
+            return text[:length], len(text) > length
         head = ""
         for start in range(0, len(text), length):
             # What yields no tokens must not use up the allowance.
             piece = text[start : start + length]
-            words = piece.translate(_DROP_PUNCTUATION)
+            if self._spec.clean == "siglip":
+                piece = piece.translate(_DROP_PUNCTUATION)
             # Punctuation that the repair reads, as in "&amp;", must still be there for it.
-            if self._spec.clean == "siglip" or (self._spec.clean == "canonicalize" and not words.strip()):
-                piece = words
+            elif self._spec.clean == "canonicalize" and not _bare_words(piece):
+                piece = piece.replace("_", " ").translate(_DROP_PUNCTUATION)
             if piece.isspace():
                 head = head.rstrip() + " "
             else:
@@ -71,7 +77,7 @@ class TextPreprocessor:
 
     def _clean(self, text: str) -> str:
         match self._spec.clean:
-            case "none":
+            case "none" | "lower":  # the tokenizer lower-cases
                 return text
             case "whitespace":
                 return " ".join(_repair(text).split())
@@ -79,8 +85,8 @@ class TextPreprocessor:
                 return " ".join(_repair(text).lower().split())
             case "siglip":
                 return _bare_words(text)
-            case "canonicalize":  # open_clip's form of SigLIP's
-                return _bare_words(_repair(text))
+            case "canonicalize":
+                return _bare_words(_repair(text).replace("_", " "))
 
 
 def _bare_words(text: str) -> str:
@@ -94,16 +100,19 @@ def _repair(text: str) -> str:
     return html.unescape(html.unescape(ftfy.fix_text(text)))
 
 
-def _load_tokenizer(path: Path) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises no narrower type
-        raise ServiceError(
-            Code.SETUP, f"cannot read the tokenizer {path} ({error}): fetch the model again"
-        ) from None
-    # Parsing SigLIP2's file leaves 250 MB of freed heap, which glibc keeps unless asked.
-    release_free_memory()
-    return tokenizer
+class _JsonTokenizer:
+    def __init__(self, path: Path, length: int, lower: bool) -> None:
+        self._tokenizer = tokenizer = Tokenizer.from_file(str(path))
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(length)
+        if lower:
+            first, rest = normalizers.Lowercase(), tokenizer.normalizer
+            tokenizer.normalizer = first if rest is None else normalizers.Sequence([first, rest])
+        _treat_special_tokens_as_text(tokenizer)
+
+    def encode(self, text: str) -> tuple[list[int], bool]:
+        encoding = self._tokenizer.encode(text)
+        return encoding.ids, bool(encoding.overflowing)
 
 
 def _treat_special_tokens_as_text(tokenizer: Tokenizer) -> None:

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from twinlens import probes
+from twinlens.inputs import pieces
 from twinlens.inputs.images import ImagePreprocessor
 from twinlens.inputs.texts import TextPreprocessor
 from twinlens.model import fp16, int8
-from twinlens.model.feed import TOKEN_TABLE, Feed
+from twinlens.model.feed import Feed, save_token_table
 from twinlens.model.graph import Graph, attribute, dimensions, port
 from twinlens.model.readers import Reader
 from twinlens.model.spec import TOWERS, ModelSpec, Precision, Tower
@@ -31,10 +32,11 @@ def build_model(reader: Reader, source: Path, spec: ModelSpec, folder: Path) -> 
     log.info("Building the graphs of %s", spec.name)
     (folder / "spec.json").write_text(json.dumps(asdict(spec)))
     (folder / "tokenizer.json").write_bytes(reader.read_tokenizer(source))
+    pieces.convert(folder / "tokenizer.json")
     for tower in TOWERS:
         graph = reader.read_graph(source, tower, spec)
         if tower == "text":
-            _lift_token_table(graph, folder / TOKEN_TABLE)
+            _lift_token_table(graph, folder)
         graph.save(folder / f"{tower}.onnx")
         del graph
         _write_reference(spec, tower, folder)
@@ -48,7 +50,7 @@ def convert(exact: Path, precision: Precision, folder: Path) -> None:
         graph.save(folder / name)
 
 
-def _lift_token_table(graph: Graph, path: Path) -> None:
+def _lift_token_table(graph: Graph, folder: Path) -> None:
     """Make the tokens' embeddings an input. Their table can outweigh the tower, and few rows are read."""
     ids, ranks = {"ids"}, graph.ranks()
     for node in graph.nodes:
@@ -58,7 +60,7 @@ def _lift_token_table(graph: Graph, path: Path) -> None:
         elif node.op_type == "Gather" and node.input[1] in ids and attribute(node, "axis", 0) == 0:
             table = graph.weights.get(node.input[0])
             if table is not None and table.ndim == 2 and table.dtype == np.float32:
-                np.save(path, np.ascontiguousarray(table))
+                save_token_table(folder, table)
                 graph.inputs.append(
                     port("embeddings", np.float32, *dimensions(graph.inputs[0]), table.shape[1])
                 )

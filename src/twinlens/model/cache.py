@@ -1,7 +1,8 @@
-"""Cache entries that appear whole or not at all, and that one process builds while others wait."""
+"""Cache entries, which one process builds while others wait, and small records. Both carry checksums."""
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,47 +10,72 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from twinlens.wire.errors import Code, ServiceError
+
+log = logging.getLogger(__name__)
 
 # Raise this when anything stored changes in layout or meaning.
 FORMAT = "v1"
-_MANIFEST = "manifest.json"
+SIZES, _CHECKSUMS = "manifest.json", "checksums"
+# Says, by its name, whether a file's content is to be checked as well as its size.
+Wanted = Callable[[str], bool]
 
 
 def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def is_whole(entry: Path) -> bool:
-    sizes = recall(entry / _MANIFEST)
-    try:
-        return bool(sizes) and all((entry / name).stat().st_size == size for name, size in sizes.items())
-    except OSError:
-        return False
+def checksum(path: Path, algorithm: Any = xxhash.xxh3_64) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
-def ensure(entry: Path, build: Callable[[Path], None]) -> Path:
-    """Return the folder `entry`, which `build` fills first unless it is already whole."""
-    if is_whole(entry):
+def find_damage(entry: Path, wanted: Wanted = bool) -> Path | None:
+    """The first file of `entry` that is missing or not as it was built."""
+    path, checksums = entry / _CHECKSUMS, recall(entry / _CHECKSUMS)
+    # twinlens 0.1 kept only sizes. Its entries are built again, except where they cannot be.
+    if not checksums and (path.exists() or is_writable(entry)):
+        return path
+    with suppress(OSError, ValueError, KeyError):
+        for name, size in json.loads((path := entry / SIZES).read_bytes()).items():
+            if (path := entry / name).stat().st_size != size:
+                return path
+            if checksums and wanted(name) and checksum(path) != checksums[name]:
+                return path
+        return None
+    return path
+
+
+def ensure(entry: Path, build: Callable[[Path], None], wanted: Wanted = bool) -> Path:
+    """Return the folder `entry`, which `build` fills first if it is missing or damaged."""
+    if not (damaged := find_damage(entry, wanted)):
         return entry
-    with locked(entry):
-        if not is_whole(entry):
+    with locked(entry, f"{damaged} is damaged, and " if damaged.exists() else ""):
+        if damaged := find_damage(entry, wanted):
+            if damaged.exists():
+                log.warning("%s is damaged, and will be built again", damaged)
+                damaged.unlink()  # should the build fail, any later start sees this without reading it
             draft = entry.with_name(f"{entry.name}.draft")
             shutil.rmtree(draft, ignore_errors=True)
             try:
                 draft.mkdir()
                 build(draft)
-                sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-                (draft / _MANIFEST).write_text(json.dumps(sizes))
-                shutil.rmtree(entry, ignore_errors=True)
-                draft.rename(entry)
+                files = list(draft.iterdir())
+                (draft / SIZES).write_text(json.dumps({path.name: path.stat().st_size for path in files}))
+                remember(draft / _CHECKSUMS, {path.name: checksum(path) for path in files})
+                # File by file, since other entries may lie inside this one, and be in use.
+                entry.mkdir(exist_ok=True)
+                for path in (*files, draft / SIZES, draft / _CHECKSUMS):
+                    path.replace(entry / path.name)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     return entry
 
 
 @contextmanager
-def locked(entry: Path) -> Iterator[None]:
+def locked(entry: Path, reason: str = "") -> Iterator[None]:
     """Hold the right to write `entry`. The system frees the lock if its holder dies."""
     from filelock import FileLock
 
@@ -60,7 +86,7 @@ def locked(entry: Path) -> Iterator[None]:
     except OSError as error:
         raise ServiceError(
             Code.SETUP,
-            f"cannot write {entry}: {error.strerror or error}; "
+            f"{reason}twinlens cannot write {entry}: {error.strerror or error}; "
             "the cache needs a writable folder with free space",
         ) from error
 
@@ -69,18 +95,19 @@ def is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK)
 
 
-def recall(note: Path) -> Any:
-    """What `remember` stored, or None."""
-    try:
-        return json.loads(note.read_bytes())
-    except (OSError, ValueError):
-        return None
+def recall(record: Path) -> Any:
+    """What `remember` stored, or None if that is missing or damaged."""
+    with suppress(OSError, ValueError):
+        text, _, stored = record.read_text().partition("\n")
+        if stored == digest(text) or not (stored or is_writable(record.parent)):  # as in `find_damage`
+            return json.loads(text)
+    return None
 
 
-def remember(note: Path, value: object) -> None:
+def remember(record: Path, value: object) -> None:
     """Store something that can be worked out again, if the cache can be written."""
-    draft = note.with_name(f"{note.name}.{os.urandom(4).hex()}")
+    draft, text = record.with_name(f"{record.name}.{os.urandom(4).hex()}"), json.dumps(value)
     with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(value))
-        draft.replace(note)
+        record.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(f"{text}\n{digest(text)}")
+        draft.replace(record)

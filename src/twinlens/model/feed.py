@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from twinlens.inputs.spec import TextSpec
+from twinlens.model.failure import as_setup_error
+from twinlens.wire.errors import Code, ServiceError
 
 TOKEN_TABLE = "tokens.npy"
+_ROW_CHECKSUMS = "token-checksums.npy"
 
 
 def text_lengths(ids: NDArray[Any], text: TextSpec) -> NDArray[np.intp]:
@@ -28,7 +32,7 @@ class Feed:
         self.trims = text.trimmable and "pixels" not in shapes and not isinstance(length, int)
         self._names = tuple(shapes)
         self._text = text
-        self._table = _TokenTable(folder / TOKEN_TABLE) if "embeddings" in shapes else None
+        self._table = _TokenTable(folder) if "embeddings" in shapes else None
 
     def __call__(self, batch: NDArray[Any]) -> dict[str, NDArray[Any]]:
         if self.trims:
@@ -39,12 +43,29 @@ class Feed:
         return inputs
 
 
+def save_token_table(folder: Path, rows: NDArray[np.float32]) -> None:
+    rows = np.ascontiguousarray(rows)
+    np.save(folder / TOKEN_TABLE, rows)
+    np.save(folder / _ROW_CHECKSUMS, np.fromiter(map(xxh3_64_intdigest, rows), np.uint64))
+
+
 class _TokenTable:
-    def __init__(self, path: Path) -> None:
-        self._rows = np.load(path, mmap_mode="r")
+    """Too large to check at each start, so each row is checked as it is read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._damage = f"{folder / TOKEN_TABLE} is damaged", "delete it, and start twinlens again"
+        with as_setup_error(*self._damage):
+            self._rows = np.load(folder / TOKEN_TABLE, mmap_mode="r")
+        # A read-only cache from twinlens 0.1 has none.
+        self._checksums = np.load(folder / _ROW_CHECKSUMS) if (folder / _ROW_CHECKSUMS).exists() else None
 
     def gather(self, ids: NDArray[Any]) -> NDArray[np.float32]:
-        rows = np.asarray(self._rows[ids])
+        distinct, places = np.unique(ids, return_inverse=True)
+        rows = np.asarray(self._rows[distinct], np.float32)
         # Unmap the pages again, or the process would grow toward the size of the table.
         self._rows.base.madvise(mmap.MADV_DONTNEED)
-        return rows
+        if self._checksums is not None and self._checksums[distinct].tolist() != list(
+            map(xxh3_64_intdigest, rows)
+        ):
+            raise ServiceError(Code.SETUP, ": ".join(self._damage))
+        return rows[places.reshape(ids.shape)]

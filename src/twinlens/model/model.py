@@ -1,14 +1,18 @@
 """A model that is ready in the cache."""
 
+import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.model import cache
+from twinlens.model import cache, hub
+from twinlens.model.checkpoint import Checkpoint
 from twinlens.model.spec import ModelSpec, Precision, Tower
+from twinlens.wire.errors import Code, ServiceError
 
 
 class Reference(NamedTuple):
@@ -20,6 +24,8 @@ class Reference(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
+    """Works from the cache, whatever becomes of its source, and rebuilds what it finds damaged there."""
+
     spec: ModelSpec
     # The checkpoint's own files.
     source: Path
@@ -35,18 +41,40 @@ class Model:
 
         `narrow` asks for int8 weights that are safe on processors without VNNI.
         """
-        exact = self.folder / f"{tower}.onnx"
         if precision in ("fp32", "bf16"):  # runtimes narrow to bf16 themselves
-            return exact
-
-        def build(draft: Path) -> None:
-            from twinlens.model.build import convert
-
-            convert(exact, precision, draft)
-
-        name = "narrow.onnx" if narrow and precision == "int8" else f"{precision}.onnx"
-        return cache.ensure(self.folder / f"{tower}-{precision}", build) / name
+            stem, entry, build = str(tower), self.folder, self._build
+        else:
+            stem = "narrow" if narrow and precision == "int8" else precision
+            entry, build = self.folder / f"{tower}-{precision}", partial(self._convert, tower, precision)
+        return cache.ensure(entry, build, lambda file: file.startswith(f"{stem}.")) / f"{stem}.onnx"
 
     def reference(self, tower: Tower) -> Reference:
         with np.load(self.folder / f"{tower}.reference.npz") as stored:
             return Reference(stored["inputs"], stored["vectors"])
+
+    def checked_source(self) -> Path:
+        """`source`, for those who read weights from it, if it still holds this model."""
+        checkpoint = Checkpoint(self.spec.name, self.source)
+        unchanged = checkpoint.checksums() == cache.recall(self.folder / "source")
+        if not unchanged and checkpoint.key() != self.folder.name:
+            message = f"{self.source} has changed since it was loaded: restore it, or start twinlens again"
+            raise ServiceError(Code.SETUP, message)
+        return self.source
+
+    def repair(self) -> None:
+        """Read all that the cache holds of this model. Choosing a back end afterwards compiles what is lacking."""
+        hub.repair(self.source)
+        cache.ensure(self.folder, self._build)
+        for entry in (path.parent for path in list(self.folder.glob(f"*/{cache.SIZES}"))):
+            if damaged := cache.find_damage(entry):
+                with cache.locked(entry, f"{damaged} is damaged, and "):
+                    shutil.rmtree(entry)
+                    shutil.rmtree(self.folder / "choices", ignore_errors=True)
+
+    def _build(self, draft: Path) -> None:
+        Checkpoint(self.spec.name, self.checked_source()).build(draft)
+
+    def _convert(self, tower: Tower, precision: Precision, draft: Path) -> None:
+        from twinlens.model.build import convert
+
+        convert(self.graph(tower), precision, draft)

@@ -1,28 +1,21 @@
 """open_clip's configuration, which Immich's folders hold too, as specs."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from twinlens.inputs.spec import ImageSpec, Resize, TextSpec
+from twinlens.inputs.spec import ImageSpec, TextSpec
 
-# open_clip's defaults, which are OpenAI's.
+OPENAI_MEAN, OPENAI_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+# open_clip's defaults.
 _PREPROCESS: dict[str, Any] = {
-    "mean": (0.48145466, 0.4578275, 0.40821073),
-    "std": (0.26862954, 0.26130258, 0.27577711),
+    "mean": OPENAI_MEAN,
+    "std": OPENAI_STD,
     "interpolation": "bicubic",
     "resize_mode": "shortest",
 }
-_RESIZES: dict[str, Resize] = {"shortest": "crop", "squash": "squash"}
-_FILTERS: dict[str, Literal["bilinear", "bicubic"]] = {
-    "bilinear": "bilinear",
-    "bicubic": "bicubic",
-    "random": "bicubic",  # only while training
-}
-_CLEANS: dict[str, Literal["clip", "canonicalize", "whitespace"]] = {
-    "lower": "clip",
-    "canonicalize": "canonicalize",
-    "whitespace": "whitespace",
-}
+_RESIZES = {"shortest": "crop", "squash": "squash"}
+_FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "random": "bicubic"}  # random only while training
+_CLEANS = {"lower": "clip", "canonicalize": "canonicalize", "whitespace": "whitespace"}
 
 
 def image_spec(preprocess_cfg: Mapping[str, Any], vision_cfg: Mapping[str, Any]) -> ImageSpec:

@@ -66,14 +66,15 @@ class TowerBuilder:
         x = self._norm(x, "text_model.final_layer_norm")
         return self._finish(self._linear(x, self._layer("text_model.head")), spec)
 
-    def clip_text(self, spec: ModelSpec, end_id: int) -> Graph:
+    def clip_text(self, spec: ModelSpec) -> Graph:
         g, x = self._graph, self._tokens("length")
         length = g.op("Shape", "ids", start=1)
         positions = self._weight("text_model.embeddings.position_embedding.weight")
         x = g.op("Add", x, g.op("Slice", positions, [0], length, [0]))
         causal = np.triu(np.full((spec.text.context_length,) * 2, -1e4, np.float32), 1)
         mask = g.op("Slice", causal, [0, 0], g.op("Concat", length, length, axis=0))
-        is_end = g.op("Cast", g.op("Equal", "ids", np.int32(end_id)), to=TensorProto.FLOAT)
+        # The end token is also the padding.
+        is_end = g.op("Cast", g.op("Equal", "ids", np.int32(spec.text.pad_id)), to=TensorProto.FLOAT)
         end = g.op("ArgMax", is_end, axis=1)
 
         def at_end(y: str) -> str:
@@ -167,8 +168,8 @@ class TowerBuilder:
     def _layer(self, name: str) -> Linear:
         return self._weight(f"{name}.weight").T, self._weight(f"{name}.bias")
 
-    def _linear(self, x: str, layer: Linear, note: str = "") -> str:
-        return self._graph.op("Add", self._graph.op("MatMul", x, layer[0], doc_string=note), layer[1])
+    def _linear(self, x: str, layer: Linear, int8_hint: str = "") -> str:
+        return self._graph.op("Add", self._graph.op("MatMul", x, layer[0], doc_string=int8_hint), layer[1])
 
     def _finish(self, x: str, spec: ModelSpec) -> Graph:
         self._graph.op("Reshape", x, [-1, spec.dimensions], out="vectors")

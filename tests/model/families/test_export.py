@@ -67,6 +67,19 @@ def test_the_command_exports_pickled_weights_from_the_hub(
     assert model.spec.logit_bias == -4
 
 
+@pytest.mark.parametrize(("family", "stored"), [("tiny_siglip2", "siglip"), ("tiny_clip", "clip")])
+def test_the_clean_up_that_format_1_names_is_that_of_transformers(family, stored, tmp_path, request):
+    checkpoint, texts = (
+        request.getfixturevalue(family),
+        ["C++", "C#", "AC/DC &amp; \u201cfriends\u201d", "a cat."],
+    )
+    export(str(checkpoint), tmp_path / "out")
+    manifest = json.loads((tmp_path / "out/twinlens.json").read_text())
+    assert (manifest["format"], manifest["text"]["clean"]) == (1, stored)
+    found = vectors(load_model(str(tmp_path / "out"), tmp_path / "cache"), texts=texts)
+    assert_agree(found[1:], [reference_text_vectors(checkpoint, texts)])
+
+
 def test_another_family_is_traced(tiny_clip, tiny_siglip2, tmp_path):
     """Chinese-CLIP's text tower is a BERT, which needs its padding masked."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_siglip2)

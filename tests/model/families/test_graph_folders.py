@@ -55,8 +55,8 @@ def towers_of(checkpoint):
     )
 
 
-def expected_of(checkpoint):
-    return reference_image_vectors(checkpoint, IMAGES), reference_text_vectors(checkpoint, TEXTS)
+def expected_of(checkpoint, texts=TEXTS):
+    return reference_image_vectors(checkpoint, IMAGES), reference_text_vectors(checkpoint, texts)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,9 @@ def older(tiny_siglip, tmp_path_factory):
     settings = {"config": SIGLIP_CONFIG, "preprocess": SIGLIP_PREPROCESS, "tokenizer": tiny_siglip}
     foreign.write_immich(folder, *towers_of(tiny_siglip), **settings)
     foreign.loosen_weights(folder / "visual/model.onnx")
-    return SimpleNamespace(folder=folder, expected=expected_of(tiny_siglip))
+    # Unlike transformers, open_clip reads an underscore as a space.
+    expected = expected_of(tiny_siglip, [text.replace("_", " ") for text in TEXTS])
+    return SimpleNamespace(folder=folder, expected=expected)
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
 
     if given := own_options("torch", placement.options):
         raise ValueError(f"it takes no options: remove {', '.join(given)}")
-    if (library := library_of(model.source)) is None:
+    if (library := library_of(model.checked_source())) is None:
         raise NotImplementedError(
             "it has only graphs, and torch needs a transformers or open_clip checkpoint"
         )

@@ -3,9 +3,6 @@
 twinlens builds CLIP's and SigLIP's graphs itself, which makes them faster. Any other family is traced.
 """
 
-import json
-import re
-import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +18,9 @@ from twinlens.model.graph import Graph
 from twinlens.model.libraries import load_library, only_tensors
 from twinlens.model.libraries.tracing import trace
 from twinlens.model.readers import Reader, huggingface
+from twinlens.model.readers.huggingface import FAMILIES, model_type
 from twinlens.model.spec import ModelSpec, Tower
 
-_BUILT_FAMILIES = ("clip", "siglip")
-_PUNCTUATION = f"[{re.escape(string.punctuation)}]"
 # As CLIP's. A BERT has room for 512, and every text would pay for all of them.
 _LONGEST_CONTEXT = 77
 
@@ -55,13 +51,12 @@ def read_graph(folder: Path, tower: Tower, spec: ModelSpec) -> Graph:
 
 def load_tower(folder: Path, tower: Tower) -> torch.nn.Module:
     model = _model(folder)
+    setattr(model, "text_model" if tower == "image" else "vision_model", None)
+    for weight in model.parameters():  # they are mapped from the file, which its owner may overwrite
+        weight.data = weight.data.clone()
     if tower == "image":
-        model.text_model = None
         return _ImageTower(model).eval()
-    model.vision_model = None
-    if (
-        _family(folder) in _BUILT_FAMILIES
-    ):  # CLIP never looks past its end token, and SigLIP was trained on its padding
+    if model_type(folder) in FAMILIES:  # each either stops at its end token or was trained on its padding
         return _TextTower(model, masked_id=None).eval()
     tokenizer = _tokenizer(folder)
     pads_with_end = tokenizer.pad_token_id == tokenizer.eos_token_id
@@ -69,7 +64,7 @@ def load_tower(folder: Path, tower: Tower) -> torch.nn.Module:
 
 
 def for_export(folder: Path, spare: Path) -> tuple[Reader, Path]:
-    if _family(folder) not in _BUILT_FAMILIES:
+    if model_type(folder) not in FAMILIES:
         return load_library("transformers"), folder
     # Saved afresh, it has safetensors and a tokenizer.json, whatever it had before.
     for part in (_model, _image_processor, _tokenizer):
@@ -82,19 +77,9 @@ def own_vectors(
 ) -> dict[Tower, NDArray[np.float32]]:
     model = _model(folder)
     pixels = _image_processor(folder)(list(images), return_tensors="pt")
-    # transformers leaves these families' clean-up to the tokenizer's files, which may not have it.
-    if model.config.model_type == "siglip":
-        texts = [re.sub(_PUNCTUATION, "", text.replace("_", " ")) for text in texts]
-    if model.config.model_type in _BUILT_FAMILIES:
-        texts = [" ".join(text.lower().split()) for text in texts]
-    tokens = _tokenizer(folder)(
-        list(texts),
-        padding="max_length",
-        truncation=True,
-        max_length=_context_length(model),
-        return_tensors="pt",
-    )
-    if model.config.model_type == "siglip":
+    options = {"padding": "max_length", "truncation": True, "max_length": _context_length(model)}
+    tokens = _own_tokenizer(folder)(list(texts), padding_side="right", return_tensors="pt", **options)
+    if model_type(folder) in FAMILIES:
         tokens.pop("attention_mask", None)
     return {
         "image": model.get_image_features(**pixels).pooler_output.numpy(),
@@ -143,17 +128,25 @@ def _image_processor(folder: Path) -> Any:
 
 
 def _tokenizer(folder: Path) -> Any:
-    if _family(folder) == "siglip":  # its own class runs SentencePiece, and cannot give a tokenizer.json
+    if model_type(folder) == "siglip":  # its own class runs SentencePiece, and cannot give a tokenizer.json
         if not (folder / "tokenizer.json").is_file():
             raise ValueError("it lacks tokenizer.json: copy that in from the model that it was tuned from")
         return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _family(folder: Path) -> str:
-    return json.loads((folder / "config.json").read_bytes())["model_type"]
+def _own_tokenizer(folder: Path) -> Any:
+    """The class that transformers prepares the family's texts with. AutoTokenizer misses SigLIP2's."""
+    tokenizer = _tokenizer(folder)
+    if model_type(folder) == "siglip" and tokenizer.pad_token_id != tokenizer.eos_token_id:
+        return transformers.Siglip2Tokenizer.from_pretrained(folder)
+    return (
+        transformers.AutoTokenizer.from_pretrained(folder)
+        if (folder / "spiece.model").exists()
+        else tokenizer
+    )
 
 
 def _context_length(model: Any) -> int:
     positions = model.config.text_config.max_position_embeddings
-    return positions if model.config.model_type in _BUILT_FAMILIES else min(positions, _LONGEST_CONTEXT)
+    return positions if model.config.model_type in FAMILIES else min(positions, _LONGEST_CONTEXT)

@@ -33,6 +33,7 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class Layout:
+    # In this package. Only open_clip can build its own towers, so that one is in `libraries`.
     module: str
     # Patterns of paths in the folder. Together they name all that is downloaded and fingerprinted.
     required: tuple[str, ...]

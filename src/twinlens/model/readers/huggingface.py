@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
 import numpy as np
@@ -12,54 +13,63 @@ from safetensors import safe_open
 
 from twinlens.inputs.spec import ImageSpec, TextSpec
 from twinlens.model.graph import Graph
+from twinlens.model.open_clip_config import OPENAI_MEAN, OPENAI_STD
 from twinlens.model.spec import ModelSpec, Tower
 from twinlens.model.towers import ACTIVATIONS, Architecture, Array, TowerBuilder
 
-# A config leaves out whatever equals transformers' default.
+
+@dataclass(frozen=True)
+class Family:
+    towers: dict[Tower, Callable[[TowerBuilder, ModelSpec], Graph]]
+    # The weight with a row for each dimension of a vector.
+    projection: str
+    # Whether the text tower stops at the end token. If not, it was trained on its padding.
+    causal: bool
+    sigmoid_loss: bool
+    # transformers' defaults, which a config leaves out.
+    vision: dict[str, Any]
+    text: dict[str, Any]
+    processor: dict[str, Any]
+
+
 _CLIP = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "num_hidden_layers": 12}
 _SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "num_hidden_layers": 12}
-_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
-    "clip": {
-        "vision": {**_CLIP, "num_attention_heads": 12, "image_size": 224, "patch_size": 32},
-        "text": {**_CLIP, "num_attention_heads": 8, "max_position_embeddings": 77, "eos_token_id": 49407},
-        "processor": {
-            "resample": 3,
-            "do_center_crop": True,
-            "image_mean": (0.48145466, 0.4578275, 0.40821073),
-            "image_std": (0.26862954, 0.26130258, 0.27577711),
-        },
-    },
-    "siglip": {
-        "vision": {**_SIGLIP, "num_attention_heads": 12, "image_size": 224, "patch_size": 16},
-        "text": {**_SIGLIP, "num_attention_heads": 12, "max_position_embeddings": 64},
-        "processor": {
-            "resample": 3,
-            "do_center_crop": False,
-            "image_mean": (0.5,) * 3,
-            "image_std": (0.5,) * 3,
-        },
-    },
+# By model_type. SigLIP2 at a fixed size has SigLIP's.
+FAMILIES = {
+    "clip": Family(
+        {"image": TowerBuilder.clip_image, "text": TowerBuilder.clip_text},
+        projection="text_projection.weight",
+        causal=True,
+        sigmoid_loss=False,
+        vision={**_CLIP, "num_attention_heads": 12, "image_size": 224, "patch_size": 32},
+        text={**_CLIP, "num_attention_heads": 8, "max_position_embeddings": 77, "eos_token_id": 49407},
+        processor={"resample": 3, "do_center_crop": True, "image_mean": OPENAI_MEAN, "image_std": OPENAI_STD},
+    ),
+    "siglip": Family(
+        {"image": TowerBuilder.siglip_image, "text": TowerBuilder.siglip_text},
+        projection="text_model.head.weight",
+        causal=False,
+        sigmoid_loss=True,
+        vision={**_SIGLIP, "num_attention_heads": 12, "image_size": 224, "patch_size": 16},
+        text={**_SIGLIP, "num_attention_heads": 12, "max_position_embeddings": 64},
+        processor={"resample": 3, "do_center_crop": False, "image_mean": (0.5,) * 3, "image_std": (0.5,) * 3},
+    ),
 }
-_FILTERS: dict[int, Literal["nearest", "lanczos", "bilinear", "bicubic"]] = {
-    0: "nearest",
-    1: "lanczos",
-    2: "bilinear",
-    3: "bicubic",
-}
+# By Pillow's numbers.
+_FILTERS: dict[int, Any] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    weight, clip = _weights(folder), _family(folder) == "clip"
+    weight, family = _weights(folder), _family(folder)
     length = _config(folder, "text")["max_position_embeddings"]
+    pad_id = _end_id(folder) if family.causal else _pad_id(folder)
     return ModelSpec(
         name="",
-        dimensions=len(weight("text_projection.weight" if clip else "text_model.head.weight")),
+        dimensions=len(weight(family.projection)),
         image=_image_spec(folder),
-        text=TextSpec("clip", length, _end_id(folder), trimmable=True)
-        if clip
-        else TextSpec("siglip", length, _pad_id(folder)),
+        text=TextSpec(model_type(folder), length, pad_id, trimmable=family.causal),
         logit_scale=math.exp(weight("logit_scale").item()),
-        logit_bias=None if clip else weight("logit_bias").item(),
+        logit_bias=weight("logit_bias").item() if family.sigmoid_loss else None,
         fingerprint="",
     )
 
@@ -74,27 +84,28 @@ def read_graph(folder: Path, tower: Tower, spec: ModelSpec) -> Graph:
         raise ValueError(f"the activation {config['hidden_act']} is not supported")
     keys = ("num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps")
     builder = TowerBuilder(_weights(folder), Architecture(*(config[key] for key in keys)))
-    if _family(folder) == "clip":
-        return builder.clip_image(spec) if tower == "image" else builder.clip_text(spec, spec.text.pad_id)
-    return builder.siglip_image(spec) if tower == "image" else builder.siglip_text(spec)
+    return _family(folder).towers[tower](builder, spec)
 
 
 def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _family(folder: Path) -> str:
-    family = _json(folder / "config.json").get("model_type")
-    if family not in _DEFAULTS:
-        raise ValueError(f"its model_type is {family}, not {' or '.join(_DEFAULTS)}: try `twinlens export`")
-    return family
+def model_type(folder: Path) -> Any:
+    return _json(folder / "config.json").get("model_type")
+
+
+def _family(folder: Path) -> Family:
+    if (kind := model_type(folder)) not in FAMILIES:
+        raise ValueError(f"its model_type is {kind}, not {' or '.join(FAMILIES)}: try `twinlens export`")
+    return FAMILIES[kind]
 
 
 def _config(folder: Path, part: str) -> dict[str, Any]:
     config = _json(folder / "config.json")
     # Early CLIP checkpoints keep the values that count under the second key.
     given = config.get(f"{part}_config_dict") or config.get(f"{part}_config") or {}
-    return _DEFAULTS[_family(folder)][part] | given
+    return getattr(_family(folder), part) | given
 
 
 def _weights(folder: Path) -> Callable[[str], Array]:
@@ -106,7 +117,7 @@ def _weights(folder: Path) -> Callable[[str], Array]:
 def _image_spec(folder: Path) -> ImageSpec:
     alone = folder / "preprocessor_config.json"
     given = _json(alone) if alone.exists() else _json(folder / "processor_config.json")["image_processor"]
-    config = _DEFAULTS[_family(folder)]["processor"] | {k: v for k, v in given.items() if v is not None}
+    config = _family(folder).processor | {k: v for k, v in given.items() if v is not None}
     return image_spec(config, _config(folder, "vision"))
 
 
