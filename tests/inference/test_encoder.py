@@ -113,11 +113,12 @@ def test_a_tower_that_is_not_loaded_is_refused(tiny_siglip2, cache_dir):
         Encoder(load_model(str(tiny_siglip2), cache_dir), {"image": Echo()}).batch_size("text")
 
 
-def test_damaged_weights_do_not_pass_the_reference_check(tiny_siglip2, tmp_path):
+def test_wrong_weights_do_not_pass_the_reference_check(tiny_siglip2, tmp_path, monkeypatch):
     model = load_model(str(tiny_siglip2), tmp_path)
     weights = np.memmap(model.folder / "text.weights", np.float32, "r+")
     weights[: len(weights) // 2] *= -1
     weights.flush()
+    monkeypatch.setattr("twinlens.model.Model._checked", lambda _, name: model.folder / name)  # no repair
     with pytest.raises(ServiceError, match="disagrees with the model's reference text vectors") as raised:
         open_encoder(model)
     assert raised.value.code == Code.SETUP

@@ -81,6 +81,15 @@ def test_a_flipped_bit_in_any_file_changes_no_answer_and_a_repair_undoes_it(tiny
         assert path.read_bytes() == content or path.parent.name == "choices", path
 
 
+@pytest.mark.parametrize("name", ["tokenizer.pieces", "text.reference.npz", "text.weights"])
+def test_a_model_that_is_already_loaded_repairs_what_it_opens(name, tiny_siglip2, tmp_path):
+    model = load_model(str(tiny_siglip2), tmp_path)
+    whole = (model.folder / name).read_bytes()
+    flip(model.folder / name)
+    vectors(model)
+    assert (model.folder / name).read_bytes() == whole
+
+
 def test_a_repair_compiles_a_damaged_tower_again(tiny_siglip2, tmp_path):
     start(tiny_siglip2, tmp_path)
     (weights,) = tmp_path.glob("v1/models/*/text-onnxruntime-*/weights")

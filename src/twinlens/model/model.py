@@ -34,7 +34,7 @@ class Model:
 
     @property
     def tokenizer_path(self) -> Path:
-        return self.folder / "tokenizer.json"
+        return self._checked("tokenizer.json")
 
     def graph(self, tower: Tower, precision: Precision = "fp32", *, narrow: bool = False) -> Path:
         """The tower's ONNX file, built on first use. `twinlens.model.feed.Feed` makes its inputs.
@@ -42,14 +42,13 @@ class Model:
         `narrow` asks for int8 weights that are safe on processors without VNNI.
         """
         if precision in ("fp32", "bf16"):  # runtimes narrow to bf16 themselves
-            stem, entry, build = str(tower), self.folder, self._build
-        else:
-            stem = "narrow" if narrow and precision == "int8" else precision
-            entry, build = self.folder / f"{tower}-{precision}", partial(self._convert, tower, precision)
-        return cache.ensure(entry, build, lambda file: file.startswith(f"{stem}.")) / f"{stem}.onnx"
+            return self._checked(f"{tower}.onnx")
+        name = "narrow.onnx" if narrow and precision == "int8" else f"{precision}.onnx"
+        build = partial(self._convert, tower, precision)
+        return cache.ensure(self.folder / f"{tower}-{precision}", build, _same_stem(name)) / name
 
     def reference(self, tower: Tower) -> Reference:
-        with np.load(self.folder / f"{tower}.reference.npz") as stored:
+        with np.load(self._checked(f"{tower}.reference.npz")) as stored:
             return Reference(stored["inputs"], stored["vectors"])
 
     def checked_source(self) -> Path:
@@ -71,6 +70,9 @@ class Model:
                     shutil.rmtree(entry)
                     shutil.rmtree(self.folder / "choices", ignore_errors=True)
 
+    def _checked(self, name: str) -> Path:
+        return cache.ensure(self.folder, self._build, _same_stem(name)) / name
+
     def _build(self, draft: Path) -> None:
         Checkpoint(self.spec.name, self.checked_source()).build(draft)
 
@@ -78,3 +80,8 @@ class Model:
         from twinlens.model.build import convert
 
         convert(self.graph(tower), precision, draft)
+
+
+def _same_stem(name: str) -> cache.Wanted:
+    """A graph goes with its weights, and a tokenizer with its quick form."""
+    return lambda file: Path(file).stem == Path(name).stem
