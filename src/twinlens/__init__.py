@@ -14,38 +14,15 @@ os.environ.update(
 )
 
 if TYPE_CHECKING:
-    from twinlens.client import (
-        AsyncClient,
-        Client,
-        Embedding,
-        ItemErrors,
-        Match,
-        Reply,
-        ServiceError,
-        Text,
-        TruncationWarning,
-        Url,
-    )
-    from twinlens.pipeline.in_process import load
-
-__all__ = [
-    "AsyncClient",
-    "Client",
-    "Embedding",
-    "ItemErrors",
-    "Match",
-    "Reply",
-    "ServiceError",
-    "Text",
-    "TruncationWarning",
-    "Url",
-    "load",
-]
+    from twinlens.client import *  # noqa: F403
+    from twinlens.pipeline.in_process import load as load
 
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that the command line's help waits for no library."""
-    if name not in __all__:
-        raise AttributeError(f"module 'twinlens' has no attribute {name!r}")
-    module = "pipeline.in_process" if name == "load" else "client"
-    return getattr(importlib.import_module(f"twinlens.{module}"), name)
+    if name == "load":
+        return importlib.import_module("twinlens.pipeline.in_process").load
+    if name == "__all__" or name[:1].isupper():
+        client = importlib.import_module("twinlens.client")
+        return [*client.__all__, "load"] if name == "__all__" else getattr(client, name)
+    raise AttributeError(f"module 'twinlens' has no attribute {name!r}")

@@ -122,6 +122,7 @@ REFUSED = {
     "over 2 GB": huge,
     "'url'": lambda: {"url": "photo.png"},
     "just one of": lambda: {"text": "a cat", "image": png(1)},
+    "'text', 'path'": lambda: {"text": "a cat", "path": "photo.png"},
     "must be a string": lambda: {"text": ["a cat"]},
     "a list is neither": lambda: {"image": [png(1)]},
     "No such file": lambda: {"image": "missing"},

@@ -5,24 +5,14 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sized
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
+from ..wire import requests
 from ..wire.errors import Code, ServiceError
 from ..wire.items import Modality
 from ..wire.messages import ENCODE, RANK, Doc, Request
-from ..wire.requests import (
-    DROP_IMAGE_CONTENT,
-    ITEM_ERRORS,
-    MODEL,
-    Capacity,
-    ModelInfo,
-    add_docs,
-    docs_of,
-    error_of,
-    new_request,
-    read_model_info,
-    tag_error,
-)
+from ..wire.requests import Capacity, ModelInfo, add_docs, docs_of, error_of, tag_error
 from ..wire.scoring import pair_bias
 from .items import Item, is_one_item, modality_of, to_doc
 
@@ -46,21 +36,28 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class Options(NamedTuple):
+@dataclass(eq=False, repr=False)
+class BaseSession:
+    """What the calls of one client have in common."""
+
     transport: Transport
-    batch_size: int
-    in_flight: int | None
-    model: str | None
+    batch_size: int = 32
+    in_flight: int | None = None
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or (self.in_flight is not None and self.in_flight < 1):
+            raise ValueError("batch_size and in_flight must be at least 1")
 
     def new_request(self, endpoint: str, parameters: dict[str, Any]) -> Request:
         """A request for the chosen model, in whose reply a bad item carries its own error."""
-        parameters = {ITEM_ERRORS: True, **parameters}
-        if model := parameters.pop(MODEL, None) or self.model:
+        parameters = {requests.ITEM_ERRORS: True, **parameters}
+        if model := parameters.pop(requests.MODEL, None) or self.model:
             if endpoint in (ENCODE, RANK):
                 endpoint = f"{endpoint}/{model}"
             else:
-                parameters[MODEL] = model
-        return new_request(endpoint, **parameters)
+                parameters[requests.MODEL] = model
+        return requests.new_request(endpoint, **parameters)
 
 
 class _Sent(NamedTuple):
@@ -76,10 +73,10 @@ class Batches:
     # Set by the first reply.
     info: ModelInfo
 
-    def __init__(self, options: Options, items: Any, show_progress: bool, *query: Item) -> None:
+    def __init__(self, session: BaseSession, items: Any, show_progress: bool, *query: Item) -> None:
         self.is_one = is_one_item(items)
         self.items = [items] if self.is_one else items
-        self._options = options
+        self._session = session
         self._endpoint = RANK if query else ENCODE
         self._query = to_doc(*query) if query else None
         self._modalities: set[Modality] = set()
@@ -121,7 +118,7 @@ class Batches:
         self._open.append(doc)
         self._open_bytes += size
         self._open_weight += 1 / _TEXTS_PER_IMAGE[self._endpoint] if doc.HasField("text") else 1
-        if self._open_weight >= self._options.batch_size:
+        if self._open_weight >= self._session.batch_size:
             self._flush()
 
     def finish(self) -> None:
@@ -155,7 +152,7 @@ class Batches:
         return docs
 
     def _read(self, reply: Request, docs: list[Doc]) -> list[Doc]:
-        info = read_model_info(reply)
+        info = requests.read_model_info(reply)
         if getattr(self, "info", info).fingerprint != info.fingerprint:
             raise ServiceError(Code.UNAVAILABLE, f"the server changed its model to {info.model} in mid-call")
         self.info = info
@@ -168,7 +165,7 @@ class Batches:
 
     def _are_enough(self) -> bool:
         """Whether as many requests are in flight as were asked for, or else as keep the server busy."""
-        transport, _, in_flight, _ = self._options
+        transport, in_flight = self._session.transport, self._session.in_flight
         return len(self._sent) >= (in_flight or _LEAST_IN_FLIGHT) and (
             in_flight is not None
             or sum(len(each.docs) for each in self._sent) >= 2 * transport.capacity.depth
@@ -180,13 +177,13 @@ class Batches:
         self._open, self._open_bytes, self._open_weight = [], 0, 0.0
 
     def _send(self, docs: list[Doc], size: int) -> _Sent:
-        request = self._options.new_request(self._endpoint, {DROP_IMAGE_CONTENT: True})
+        request = self._session.new_request(self._endpoint, {requests.DROP_IMAGE_CONTENT: True})
         good, field = [doc for doc in docs if not error_of(doc)], docs_of(request)
         if self._query is not None:
             add_docs(field, [self._query])
             field = field[0].matches
         add_docs(field, good)
-        return _Sent(docs, self._options.transport.submit(request, has_images(good)), size)
+        return _Sent(docs, self._session.transport.submit(request, has_images(good)), size)
 
     def _print_progress(self, end: str) -> None:
         if self._show_progress:

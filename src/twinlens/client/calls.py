@@ -14,7 +14,7 @@ from ..wire.arrays import read_array
 from ..wire.errors import Code, ServiceError
 from ..wire.messages import Doc, Request
 from ..wire.requests import OURS, RESULTS, add_docs, docs_of, error_of, was_cut
-from .batches import Options, has_images
+from .batches import BaseSession, has_images
 from .items import Item, is_instance, is_one_item, to_doc, write_numbers
 from .results import ItemErrors, Reply, vector_of, warn_of_cuts
 
@@ -26,7 +26,9 @@ _KEYS = ("id", "tags", "vector", "matches", "scores", *_CONTENT)
 class Call:
     """One request, since only the executor knows whether its documents may be sent apart."""
 
-    def __init__(self, options: Options, endpoint: str, documents: Any, parameters: dict[str, Any]) -> None:
+    def __init__(
+        self, session: BaseSession, endpoint: str, documents: Any, parameters: dict[str, Any]
+    ) -> None:
         self._errors: dict[int, ServiceError] = {}
         docs = {}
         for index, document in enumerate([documents] if is_one_item(documents) else documents):
@@ -38,9 +40,9 @@ class Call:
             # A request without documents may mean something else, such as "all".
             raise ItemErrors(self._errors, reply=Reply([], {}))
         self._indices = {doc.id: index for index, doc in docs.items()}
-        request = options.new_request(endpoint, _as_json(parameters, "parameters"))
+        request = session.new_request(endpoint, _as_json(parameters, "parameters"))
         add_docs(docs_of(request), docs.values())
-        self.answer = options.transport.submit(request, has_images(docs.values()))
+        self.answer = session.transport.submit(request, has_images(docs.values()))
 
     def read(self, answer: Request) -> Reply:
         documents, cut = [], []

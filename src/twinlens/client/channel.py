@@ -21,7 +21,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # A server that has never answered is more likely misnamed than restarting.
 _FIRST_CONTACT_SECONDS = 3.0
 _CONNECT_SECONDS = 1.0
-# The system gives each connection to a gateway at random, so it takes several to reach them all.
+# The operating system gives each connection to a gateway at random, so it takes several to reach them all.
 _CONNECTIONS_PER_GATEWAY = 4
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 

@@ -19,6 +19,7 @@ from ..wire.uris import is_data_uri
 
 # Most of the types are other libraries', which are not imported here.
 Item: TypeAlias = Any
+Items: TypeAlias = Item | Iterable[Item]
 
 _FORMS = ("Path(...) or Url(...)", "Text(...)")
 _BYTES = (bytes, bytearray, memoryview)
@@ -80,17 +81,13 @@ def _unwrap(item: Item, modality: Modality | None = None) -> tuple[Modality, Any
     if modality == "text":
         raise ServiceError(Code.INVALID, f"a text must be a string, not a {type(item).__name__}")
     if isinstance(item, Mapping):
-        said, content = split_item(item)
+        # A Hugging Face data set's cell is an image. Its path is only a label where there are bytes.
+        cell = item.get("bytes") or item.get("path")
+        said, content = split_item({**item, "image": cell} if item.get("image") is None else item)
         if said:
             return _unwrap(content, said)
-        # A Hugging Face data set's cell, whose path is only a label where there are bytes.
-        if item.get("text") is None and (content := item.get("bytes") or item.get("path")):
-            return _unwrap(content, "image")
-        keys = str(list(item))[:100]
-        raise ServiceError(
-            Code.INVALID,
-            f"a mapping needs a value for just one of text, image and bytes or path; this has {keys}",
-        )
+        cause = "a mapping needs a value for just one of text, image and bytes or path"
+        raise ServiceError(Code.INVALID, f"{cause}; this has {list(item)!s:.100}")
     if is_instance(item, "docarray", "Document"):
         if item.text or not (item.blob or item.uri or item.tensor is not None):
             return "text", item.text

@@ -2,7 +2,8 @@
 
 import os
 
-from .session import AsyncSession, BaseSession, Session
+from .batches import BaseSession
+from .session import AsyncSession, Session
 
 DEFAULT_SERVER = "grpc://127.0.0.1:51000"
 

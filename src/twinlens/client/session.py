@@ -9,64 +9,44 @@ from typing import Any, Self
 from ..wire.errors import ServiceError
 from ..wire.messages import Doc
 from ..wire.requests import ModelInfo
-from .batches import Batches, Options, Transport
+from .batches import BaseSession, Batches
 from .calls import Call
-from .items import Item
+from .items import Item, Items
 from .results import Embedding, Match, Reply, Vector, as_embedding, as_scored, to_matches, to_vectors
-
-
-class BaseSession:
-    def __init__(
-        self,
-        transport: Transport,
-        batch_size: int = 32,
-        in_flight: int | None = None,
-        model: str | None = None,
-    ) -> None:
-        if batch_size < 1 or (in_flight is not None and in_flight < 1):
-            raise ValueError("batch_size and in_flight must be at least 1")
-        self._options = Options(transport, batch_size, in_flight, model)
 
 
 class Session(BaseSession):
     """Threads may share it."""
 
-    def encode(self, items: Item | Iterable[Item], *, show_progress: bool = False) -> Vector:
+    def encode(self, items: Items, *, show_progress: bool = False) -> Vector:
         """Unit vectors as an [n, dimensions] array, or one vector for one item.
 
         Bad items raise `ItemErrors`, which also carries the vectors of the good ones.
         """
-        batches = Batches(self._options, items, show_progress)
+        batches = Batches(self, items, show_progress)
         return to_vectors(list(map(as_embedding, _run(batches))), batches)
 
-    def stream(
-        self, items: Item | Iterable[Item], *, show_progress: bool = False
-    ) -> Generator[Embedding, None, None]:
+    def stream(self, items: Items, *, show_progress: bool = False) -> Generator[Embedding, None, None]:
         """Each item's vector or error, in order, in flat memory however many items there are."""
-        for doc in _run(Batches(self._options, items, show_progress)):
+        for doc in _run(Batches(self, items, show_progress)):
             yield as_embedding(doc)
 
     def rank(
-        self,
-        query: Item,
-        candidates: Iterable[Item],
-        *,
-        top_k: int | None = None,
-        show_progress: bool = False,
+        self, query: Item, candidates: Items, *, top_k: int | None = None, show_progress: bool = False
     ) -> list[Match]:
         """The candidates, which are all images or all texts, best first.
 
         Bad ones raise `ItemErrors`, which also carries the ranking of the rest.
         """
-        batches = Batches(self._options, candidates, show_progress, query)
+        batches = Batches(self, candidates, show_progress, query)
         return to_matches(list(map(as_scored, _run(batches))), batches, top_k)
 
-    def call(self, endpoint: str, documents: Item | Iterable[Item] = (), /, **parameters: Any) -> Reply:
+    def call(self, endpoint: str, documents: Items = (), /, **parameters: Any) -> Reply:
         """One request to a Flow's own endpoint. A document is an item, or a mapping with id, tags or vector.
 
         Bad documents raise `ItemErrors`, which also carries the reply to the rest.
         """
-        call = Call(self._options, endpoint, documents, parameters)
+        call = Call(self, endpoint, documents, parameters)
         try:
             return call.read(call.answer.result())
         finally:
@@ -74,11 +54,11 @@ class Session(BaseSession):
 
     def info(self) -> ModelInfo:
         """The model's name, fingerprint and dimensions."""
-        list(_run(batches := Batches(self._options, [], False)))
+        list(_run(batches := Batches(self, [], False)))
         return batches.info
 
     def close(self) -> None:
-        self._options.transport.close()
+        self.transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -90,40 +70,31 @@ class Session(BaseSession):
 class AsyncSession(BaseSession):
     """`Session` for asyncio. It also takes asynchronous iterables."""
 
-    async def encode(
-        self, items: Item | Iterable[Item] | AsyncIterable[Item], *, show_progress: bool = False
-    ) -> Vector:
-        batches = Batches(self._options, items, show_progress)
+    async def encode(self, items: Items, *, show_progress: bool = False) -> Vector:
+        batches = Batches(self, items, show_progress)
         return to_vectors([as_embedding(doc) async for doc in _run_async(batches)], batches)
 
-    async def stream(
-        self, items: Item | Iterable[Item] | AsyncIterable[Item], *, show_progress: bool = False
-    ) -> AsyncGenerator[Embedding, None]:
-        async with aclosing(_run_async(Batches(self._options, items, show_progress))) as docs:
+    async def stream(self, items: Items, *, show_progress: bool = False) -> AsyncGenerator[Embedding, None]:
+        async with aclosing(_run_async(Batches(self, items, show_progress))) as docs:
             async for doc in docs:
                 yield as_embedding(doc)
 
     async def rank(
-        self,
-        query: Item,
-        candidates: Iterable[Item] | AsyncIterable[Item],
-        *,
-        top_k: int | None = None,
-        show_progress: bool = False,
+        self, query: Item, candidates: Items, *, top_k: int | None = None, show_progress: bool = False
     ) -> list[Match]:
-        batches = await asyncio.to_thread(Batches, self._options, candidates, show_progress, query)
+        batches = await asyncio.to_thread(Batches, self, candidates, show_progress, query)
         return to_matches([as_scored(doc) async for doc in _run_async(batches)], batches, top_k)
 
-    async def call(self, endpoint: str, documents: Item | Iterable[Item] = (), /, **parameters: Any) -> Reply:
-        call = await asyncio.to_thread(Call, self._options, endpoint, documents, parameters)
+    async def call(self, endpoint: str, documents: Items = (), /, **parameters: Any) -> Reply:
+        call = await asyncio.to_thread(Call, self, endpoint, documents, parameters)
         return call.read(await asyncio.wrap_future(call.answer))
 
     async def info(self) -> ModelInfo:
-        await anext(_run_async(batches := Batches(self._options, [], False)), None)
+        await anext(_run_async(batches := Batches(self, [], False)), None)
         return batches.info
 
     async def close(self) -> None:
-        self._options.transport.close()
+        self.transport.close()
 
     async def __aenter__(self) -> Self:
         return self
