@@ -21,17 +21,19 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 FROM base AS cuda
-COPY docker/requirements-cuda.txt /opt/twinlens/requirements.txt
-RUN pip install --no-deps --requirement /opt/twinlens/requirements.txt
+COPY pyproject.toml constraints.txt docker /recipe/
+RUN cd /recipe && sed -i '/^onnxruntime==/d' constraints.txt && python dependencies.py cuda >requirements.txt \
+    && pip install --constraint constraints.txt --requirement requirements.txt ./cuda
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-deps /wheel/*.whl
+RUN pip install --no-deps /wheel/*.whl && pip check
 # NVIDIA's container runtime reads these, and mounts the driver.
 ENV HOME=/tmp NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 
 FROM base AS runtime
-COPY docker/requirements-cpu.txt /opt/twinlens/requirements.txt
-RUN pip install --no-deps --requirement /opt/twinlens/requirements.txt
+COPY pyproject.toml constraints.txt docker /recipe/
+RUN cd /recipe && python dependencies.py >requirements.txt \
+    && pip install --constraint constraints.txt --requirement requirements.txt
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl && pip check
 # Jina writes to the home folder, and /tmp is the one place that stays writable under a read-only root.

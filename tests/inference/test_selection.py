@@ -199,7 +199,7 @@ def test_a_full_disk_is_an_error_and_not_a_slower_choice(model, monkeypatch):
 @pytest.mark.parametrize(
     ("backend", "precision", "options", "cause"),
     [
-        ("onnxruntime:cuda:99", "auto", {}, "onnxruntime:cuda:99 cannot be used.*onnxruntime-gpu"),
+        ("onnxruntime:cuda:99", "auto", {}, "onnxruntime:cuda:99 cannot be used.*install cuda"),
         ("onnxruntime:tensorrt:99", "fp16", {}, "cannot be used.*TensorRT"),
         ("openvino:GPU.99", "auto", {}, "finds only CPU"),
         ("openvino:NPU.99", "fp16", {}, "finds only CPU"),

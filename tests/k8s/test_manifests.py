@@ -3,13 +3,10 @@
 import os
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from twinlens.pipeline.settings import Settings
 
@@ -84,13 +81,3 @@ def test_a_users_file_is_not_overwritten(tmp_path):
     (tmp_path / "kustomization.yaml").write_text("mine")
     assert "is not a generated file" in generate("--out", tmp_path).stderr
     assert contents(tmp_path) == {Path("kustomization.yaml"): "mine"}
-
-
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_the_images_pins_meet_the_projects_requirements(target):
-    lines = (ROOT / f"docker/requirements-{target}.txt").read_text().splitlines()
-    pins = dict(line.replace("-gpu==", "==").split("==") for line in lines if not line.startswith("#"))
-    for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
-        wanted = Requirement(line)
-        pinned = pins.get(canonicalize_name(wanted.name))
-        assert pinned and wanted.specifier.contains(pinned, prereleases=True), f"{line}: run docker/pin"

@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, CUDA, TensorRT and CoreML."""
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,11 @@ Session = Any
 Providers = list[tuple[str, dict[str, str]]]
 
 _CPU: Providers = [("CPUExecutionProvider", {})]
-_GPU_FIX = "install onnxruntime-gpu in place of onnxruntime, with NVIDIA's driver, CUDA and cuDNN"
+_GPU_FIX = "it needs `./run install cuda` (see docs/backends.md), NVIDIA's driver 580 or newer"
 # Each device's provider, and what it takes to have it.
 _ACCELERATORS = {
     Kind.CUDA: ("CUDAExecutionProvider", _GPU_FIX),
-    Kind.TENSORRT: ("TensorrtExecutionProvider", f"{_GPU_FIX}, and TensorRT"),
+    Kind.TENSORRT: ("TensorrtExecutionProvider", f"{_GPU_FIX}, and TensorRT 10"),
     Kind.COREML: ("CoreMLExecutionProvider", "CoreML needs macOS"),
 }
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -45,6 +46,7 @@ def check(spec: BackendSpec) -> tuple[Precision, ...]:
         if provider not in onnxruntime.get_available_providers():
             raise NotImplementedError(f"this build has no {provider}")
         if spec.kind is not Kind.COREML:
+            ctypes.CDLL("libcuda.so.1")  # without the driver, ONNX Runtime would give no cause
             onnxruntime.preload_dlls()  # finds NVIDIA's libraries where pip puts them
         _session(_trivial_graph(), _options(), _providers(spec, {}))
     return ("fp32", "fp16")
