@@ -128,6 +128,7 @@ def test_images_and_texts_are_not_ranked_together(command, client):
         check(found, client.rank("a cow", map(Path, names)), names)
         found = results(command("rank", names[0], *candidates, "--only", "texts", "--json"))
         check(found, client.rank(Path(names[0]), ["a cat", "a dog"]), ["a cat", "a dog"])
+    assert len(results(command("rank", names[0], "out.npz", "labels.txt", "--only", "texts", "--json"))) == 2
     assert "found no text" in command("rank", "a cow", "photos", "--only", "texts").refusal
 
 

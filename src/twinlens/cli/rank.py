@@ -12,7 +12,6 @@ from twinlens.cli.connect import add_server_flags, connect
 from twinlens.cli.rank_arguments import TEXT_PREFIX, Words, is_saved_output, read_candidates, read_query
 from twinlens.cli.terminal import SOME_UNREADABLE, PrintedProblems, inert, progress, say, say_left_out
 from twinlens.collection.encoding import encode
-from twinlens.collection.entries import Entry
 from twinlens.collection.npz import Origin, Saved
 from twinlens.collection.ranking import Candidates
 from twinlens.collection.sources import gather
@@ -80,11 +79,11 @@ def run(parsed: argparse.Namespace) -> int:
                 each.origin.require(Origin.of(info), each.path)
             target = _encode_query(client, query, problems)
             with progress(len(sources)) as advance:
-                entries, cosines = candidates.compare(target, encode(client, sources, problems, advance))
+                rows, cosines = candidates.compare(target, encode(client, sources, problems, advance))
 
     scores = score(cosines, info.logit_scale, pair_bias(kind, kinds, info.logit_bias))
     top = parsed.top or (None if parsed.json else _TABLE_ROWS)
-    results = [_result(entries[index], scores, index) for index in scores.best_first[:top]]
+    results = [_result(candidates, rows[index], scores, index) for index in scores.best_first[:top]]
     if parsed.json:
         _print(
             json.dumps({"model": info.model, "fingerprint": info.fingerprint, "results": results}, indent=2)
@@ -92,8 +91,8 @@ def run(parsed: argparse.Namespace) -> int:
     elif results:
         # The softmax's scale is trained on images against texts. For two of a kind, all but the nearest get 0.
         _print(_table(results, ["cosine"] if kind in kinds else ["score", "cosine", "sigmoid"]))
-    if not parsed.top and len(results) < len(entries):
-        say(f"the best {len(results)} of {len(entries):,}; --top shows more")
+    if not parsed.top and len(results) < len(rows):
+        say(f"the best {len(results)} of {len(rows):,}; --top shows more")
     return problems.sum_up()
 
 
@@ -106,10 +105,10 @@ def _encode_query(client: "Client", query: str, problems: PrintedProblems) -> "V
     return embedding.vector
 
 
-def _result(entry: Entry, scores: Scores, index: int) -> dict[str, Any]:
+def _result(candidates: Candidates, row: int, scores: Scores, index: int) -> dict[str, Any]:
     return {
-        "name": entry.name,
-        "path": entry.path or None,
+        "name": candidates.names[row],
+        "path": candidates.paths[row] or None,
         "score": float(scores.softmax[index]),
         "cosine": float(scores.cosine[index]),
         "sigmoid": None if scores.sigmoid is None else float(scores.sigmoid[index]),

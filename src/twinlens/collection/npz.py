@@ -73,8 +73,10 @@ class Saved:
                 self.origin = Origin(self._value("model"), self._value("fingerprint"), dimensions)
 
     def entries(self) -> Iterator[Entry]:
-        columns = (chain.from_iterable(map(np.ndarray.tolist, self.blocks(name))) for name in COLUMNS)
-        return map(Entry._make, zip(*columns, strict=True))
+        return map(Entry._make, zip(*map(self.column, COLUMNS), strict=True))
+
+    def column(self, name: str) -> Iterator[str]:
+        return chain.from_iterable(map(np.ndarray.tolist, self.blocks(name)))
 
     def vectors(self) -> Iterator[NDArray[np.float32]]:
         return chain.from_iterable(self.blocks("vectors"))

@@ -1,7 +1,6 @@
 """The cosines of stored and newly encoded candidates to one query."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,27 +8,32 @@ from numpy.typing import NDArray
 from twinlens.collection.entries import Entry
 from twinlens.collection.npz import Saved
 
-if TYPE_CHECKING:
-    from twinlens.client.results import Vector
+Floats = NDArray[np.float32]
 
 
 class Candidates:
-    """With `only`, just those of that kind. One that is given twice counts once, with its latest vector."""
+    """With `only`, just those of that kind. Held as columns: an `Entry` for each would double a query's time."""
 
     def __init__(self, saved: Sequence[Saved], only: str | None) -> None:
         self._saved = saved
         self._only = only
-        self._entries = [entry for each in saved for entry in each.entries()]
-        self.stored_kinds = {kind for kind in {entry.kind for entry in self._entries} if only in (None, kind)}
+        self.names = [name for each in saved for name in each.column("names")]
+        self.paths = [path for each in saved for path in each.column("paths")]
+        kinds = {"image" if is_image else "text" for is_image in set(map(bool, self.paths))}
+        self.stored_kinds = kinds & {only} if only else kinds
 
-    def compare(
-        self, query: "Vector", encoded: Iterable[tuple[Entry, "Vector"]]
-    ) -> tuple[list[Entry], NDArray[np.float32]]:
-        entries = self._entries.copy()
+    def compare(self, query: Floats, encoded: Iterable[tuple[Entry, Floats]]) -> tuple[list[int], Floats]:
+        """Rows of `names` and `paths`, and their cosines. One that is given twice has its latest vector."""
         cosines = [block @ query for each in self._saved for block in each.blocks("vectors")]
+        keys = self.paths.copy()
+        if "text" in self.stored_kinds:
+            keys = [entry.key for each in self._saved for entry in each.entries()]
         for entry, vector in encoded:
-            entries.append(entry)
+            self.names.append(entry.name)
+            self.paths.append(entry.path)
+            keys.append(entry.key)
             cosines.append(vector @ query)
-        latest = {entry.key: row for row, entry in enumerate(entries) if self._only in (None, entry.kind)}
-        rows = list(latest.values())
-        return [entries[row] for row in rows], np.hstack([np.empty(0, np.float32), *cosines])[rows]
+        rows = list(dict(zip(keys, range(len(keys)), strict=True)).values())
+        if self._only:
+            rows = [row for row in rows if bool(self.paths[row]) == (self._only == "image")]
+        return rows, np.hstack([np.empty(0, np.float32), *cosines])[rows]
