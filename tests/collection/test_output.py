@@ -37,8 +37,8 @@ def test_memory_does_not_grow_with_the_output(tmp_path):
                 sources.add_path(str(tmp_path / "list.txt"))
                 sources.drop(output.changes.reuse)
                 output.begin(ORIGIN._replace(dimensions=256))
-                for source in sources:
-                    output.add(source.entry, np.ones(256))
+                for entry, _ in sources:
+                    output.add(entry, np.ones(256))
                 assert output.finish() == count
             return tracemalloc.get_traced_memory()[1]
         finally:
@@ -65,8 +65,8 @@ def test_format_1_still_opens_and_grows(tmp_path):
         # A text of twinlens 0.1.0 is encoded again, in its row.
         assert sources.drop(output.changes.reuse) == 0
         output.begin(ORIGIN)
-        for source, vector in zip(sources, np.eye(4)[2:], strict=True):
-            output.add(source.entry, vector)
+        for (entry, _), vector in zip(sources, np.eye(4)[2:], strict=True):
+            output.add(entry, vector)
         output.finish()
     assert_array_equal(np.load(path)["vectors"], np.eye(4)[[0, 2, 3]])
 

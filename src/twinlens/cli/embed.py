@@ -6,12 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 from twinlens.cli.connect import add_server_flags, connect
-from twinlens.cli.terminal import SOME_UNREADABLE, PrintedProblems, counted, progress, say, say_left_out
-from twinlens.collection.encoding import encode
+from twinlens.cli.terminal import SOME_UNREADABLE, PrintedReport, counted, say
 from twinlens.collection.lists import STANDARD_INPUT
 from twinlens.collection.npz import Origin
 from twinlens.collection.output import open_output
-from twinlens.collection.sources import Source, gather
+from twinlens.collection.sources import gather
 from twinlens.wire.errors import Code, ServiceError
 
 
@@ -42,11 +41,11 @@ def run(parsed: argparse.Namespace) -> int:
                 os.lstat(name)
         except OSError as error:
             raise ServiceError(Code.NOT_FOUND, f"cannot read {name}: {error.strerror}") from None
-    problems = PrintedProblems()
-    with open_output(parsed.output) as output, gather(problems) as sources:
+    report = PrintedReport()
+    with open_output(parsed.output) as output, gather(report) as sources:
         for name in parsed.paths:
             sources.add_path(name, literal=parsed.literal)
-        say_left_out(sources)
+        report.left_out(sources.skipped, sources.repeats)
         if not sources:
             raise ServiceError(Code.INVALID, "found no image or text to encode")
         unchanged = sources.drop(output.changes.reuse)
@@ -55,10 +54,9 @@ def run(parsed: argparse.Namespace) -> int:
 
         new = 0
         try:
-            with connect(parsed, sorted(sources.kinds)) as client, progress(len(sources)) as advance:
+            with connect(parsed, sorted(sources.kinds)) as client:
                 output.begin(Origin.of(client.info()))
-                hashed = (Source(entry.with_digest(), text) for entry, text in sources)
-                with closing(encode(client, hashed, problems, advance)) as vectors:
+                with closing(sources.encode(client, digests=True)) as vectors:
                     for entry, vector in vectors:
                         output.add(entry, vector)
                         new += 1
@@ -77,7 +75,7 @@ def run(parsed: argparse.Namespace) -> int:
         parts = {"new": new, "done before": unchanged, "others kept": total - new - unchanged}
         detail = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count)
         say(f"{parsed.output} holds {counted(total, 'vector')}: {detail}")
-    status = problems.sum_up()
+    status = report.sum_up()
     if not output.changes.any and not total:
         say(f"{parsed.output} was not written")
     return status

@@ -5,23 +5,18 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import twinlens
 from twinlens.cli.connect import add_server_flags, connect
 from twinlens.cli.rank_arguments import TEXT_PREFIX, Words, is_saved_output, read_candidates, read_query
-from twinlens.cli.terminal import SOME_UNREADABLE, PrintedProblems, inert, progress, say, say_left_out
-from twinlens.collection.encoding import encode
+from twinlens.cli.terminal import SOME_UNREADABLE, PrintedReport, inert, say
 from twinlens.collection.npz import Origin, Saved
 from twinlens.collection.ranking import Candidates
 from twinlens.collection.sources import gather
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.items import Modality
 from twinlens.wire.scoring import Scores, pair_bias, score
-
-if TYPE_CHECKING:
-    from twinlens.client import Client
-    from twinlens.client.results import Vector
 
 _TABLE_ROWS = 20
 
@@ -51,9 +46,9 @@ def run(parsed: argparse.Namespace) -> int:
     query = read_query(parsed.query)
     kind: Modality = "text" if isinstance(query, Words) else "image"
     only = parsed.only and parsed.only.removesuffix("s")
-    problems = PrintedProblems()
+    report = PrintedReport()
     saved = []
-    with gather(problems) as sources:
+    with gather(report) as sources:
         for candidate in read_candidates(parsed.candidates, query):
             if isinstance(candidate, Words):
                 sources.add_text(candidate)
@@ -61,7 +56,7 @@ def run(parsed: argparse.Namespace) -> int:
                 saved.append(Saved(Path(candidate)))
             else:
                 sources.add_path(candidate, literal=parsed.literal)
-        say_left_out(sources)
+        report.left_out(sources.skipped, sources.repeats)
         if only:
             sources.drop(lambda entry: entry.kind != only)
             sources.kinds &= {only}
@@ -77,9 +72,12 @@ def run(parsed: argparse.Namespace) -> int:
             info = client.info()
             for each in saved:
                 each.origin.require(Origin.of(info), each.path)
-            target = _encode_query(client, query, problems)
-            with progress(len(sources)) as advance:
-                rows, cosines = candidates.compare(target, encode(client, sources, problems, advance))
+            (asked,) = client.stream(twinlens.Text(query) if kind == "text" else Path(query))
+            if asked.vector is None:
+                raise ServiceError(Code.INVALID, f"the query: {asked.error}")
+            if asked.truncated:
+                report.was_cut(query)
+            rows, cosines = candidates.compare(asked.vector, sources.encode(client, digests=False))
 
     scores = score(cosines, info.logit_scale, pair_bias(kind, kinds, info.logit_bias))
     top = parsed.top or (None if parsed.json else _TABLE_ROWS)
@@ -93,16 +91,7 @@ def run(parsed: argparse.Namespace) -> int:
         _print(_table(results, ["cosine"] if kind in kinds else ["score", "cosine", "sigmoid"]))
     if not parsed.top and len(results) < len(rows):
         say(f"the best {len(results)} of {len(rows):,}; --top shows more")
-    return problems.sum_up()
-
-
-def _encode_query(client: "Client", query: str, problems: PrintedProblems) -> "Vector":
-    (embedding,) = client.stream(twinlens.Text(query) if isinstance(query, Words) else Path(query))
-    if embedding.vector is None:
-        raise ServiceError(Code.INVALID, f"the query: {embedding.error}")
-    if embedding.truncated:
-        problems.was_cut(query)
-    return embedding.vector
+    return report.sum_up()
 
 
 def _result(candidates: Candidates, row: int, scores: Scores, index: int) -> dict[str, Any]:

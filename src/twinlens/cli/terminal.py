@@ -3,12 +3,12 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from twinlens.collection.sources import Sources
+T = TypeVar("T")
 
 # The exit status when some inputs could not be read, and the rest were done.
 SOME_UNREADABLE = 3
@@ -31,16 +31,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def say_left_out(sources: "Sources") -> None:
-    if skipped := sources.skipped.total():
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in sources.skipped.most_common(5))
-        say(f"skipped {counted(skipped, 'other file')} ({kinds}{', …' * (len(sources.skipped) > 5)})")
-    if sources.repeats:
-        say(f"left out {counted(sources.repeats, 'repeat')}")
-
-
-class PrintedProblems:
-    """Prints each bad input as it turns up, and their number at the end."""
+class PrintedReport:
+    """Prints progress and each bad input as it turns up, and their number at the end."""
 
     def __init__(self) -> None:
         self.unreadable = 0
@@ -55,6 +47,32 @@ class PrintedProblems:
         if self._cuts <= _MOST_CUTS_LISTED:
             say(f"cut to the model's context: {text[:60]}…")
 
+    def left_out(self, skipped: Counter[str], repeats: int) -> None:
+        if skipped:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in skipped.most_common(5))
+            say(f"skipped {counted(skipped.total(), 'other file')} ({kinds}{', …' * (len(skipped) > 5)})")
+        if repeats:
+            say(f"left out {counted(repeats, 'repeat')}")
+
+    def progress(self, items: Iterator[T], total: int) -> Iterator[T]:
+        """A terminal gets a bar, and a log a line now and then."""
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+        console = Console(stderr=True, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
+        bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+        task, started, last_line = bar.add_task("", total=total), time.monotonic(), 0.0
+        with bar if console.is_interactive else nullcontext():
+            for done, item in enumerate(items, 1):
+                yield item
+                seconds = time.monotonic() - started
+                bar.update(task, advance=1, description=(rate := f"{done / seconds:,.1f}/s"))
+                if not console.is_interactive and seconds >= last_line + _LINE_SECONDS:
+                    last_line = seconds
+                    say(f"{done:,} of {total:,}, {rate}")
+        say(f"went through {counted(total, 'item')} in {seconds:.1f} s, {rate}")
+
     def sum_up(self) -> int:
         """Returns the exit status."""
         if self._cuts:
@@ -62,46 +80,3 @@ class PrintedProblems:
         if self.unreadable:
             say(f"{counted(self.unreadable, 'input')} could not be read")
         return SOME_UNREADABLE if self.unreadable else 0
-
-
-class Pace:
-    def __init__(self) -> None:
-        self.done = 0
-        self._started = time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
-
-    @property
-    def rate(self) -> str:
-        return f"{self.done / self.seconds:,.1f}/s"
-
-
-@contextmanager
-def progress(total: int) -> Iterator[Callable[[], None]]:
-    """Yields what to call for each item. A terminal gets a bar, and a log a line now and then."""
-    if not total:
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-    pace, next_line = Pace(), float(_LINE_SECONDS)
-    console = Console(stderr=True, soft_wrap=True)
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[pace].rate}"), TimeRemainingColumn()
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
-    task = bar.add_task("", total=total, pace=pace)
-
-    def advance() -> None:
-        nonlocal next_line
-        pace.done += 1
-        if console.is_interactive:
-            bar.advance(task)
-        elif pace.seconds >= next_line:
-            next_line = pace.seconds + _LINE_SECONDS
-            say(f"{pace.done:,} of {total:,}, {pace.rate}")
-
-    with bar if console.is_interactive else nullcontext():
-        yield advance
-    say(f"went through {counted(total, 'item')} in {pace.seconds:.1f} s, {pace.rate}")

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from twinlens.collection.entries import Entry, Stamp, from_row, real_path, to_blob, to_row
+from twinlens.collection.entries import Entry, Stamp, from_blob, real_path, to_blob, to_row
 from twinlens.collection.sources import HOUSEKEEPING
 
 # `entries` is the list as it will be. Each uses the vector of a stored `row`, unless it is `fresh`.
@@ -23,6 +24,14 @@ _MAY_HAVE_LOOKED_BLANK = re.compile(
     rb"GIF8|II[*+]|MM\0|\x89PNG(.{21}[\4\6]|.*?(tRNS|acTL))|RIFF.{8}VP8[XL]|....ftyp.*?(:alpha|auxid:1|moov)",
     re.DOTALL,
 )
+
+
+class _Stored(NamedTuple):
+    row: int
+    path: str
+    stamp: str
+    inode: str
+    digest: str
 
 
 class Changes:
@@ -55,7 +64,7 @@ class Changes:
         if not entry.path:
             return known == (to_blob(entry.stamp),)
         if not known or (before := Stamp.parse(known[0].decode())).status != now.status:
-            return self._follow(entry, now)
+            return self._follow_content(entry, now) or self._follow_time(entry, now)
         if not before.inode:
             if _may_have_looked_blank(entry.path):
                 return False
@@ -66,52 +75,56 @@ class Changes:
     def drop_missing(self, folder: Path) -> None:
         """Of the files below a real folder. One that cannot be reached is not missing."""
         below = _starting_with(os.path.join(folder, ""))  # noqa: PTH118
-        for row in self._run("SELECT name, path, stamp FROM entries WHERE key BETWEEN ? AND ?", below):
-            if _is_gone((entry := from_row(row)).path):
-                nearest = next(filter(os.path.isdir, Path(entry.path).parents))
+        for (key,) in self._run("SELECT key FROM entries WHERE key BETWEEN ? AND ?", below):
+            if _is_gone(path := from_blob(key)):
+                nearest = next(filter(os.path.isdir, Path(path).parents))
                 if _is_empty(nearest):
                     self.kept[nearest] += 1
                 else:
-                    self.dropped += self._drop(entry)
+                    self.dropped += self._drop(path)
 
-    def _follow(self, entry: Entry, now: Stamp) -> bool:
-        size, modified, changed = now.status.replace("--", "-").split("-")
+    def _follow_content(self, entry: Entry, now: Stamp) -> bool:
         # Renaming a folder leaves the stamps of its files as they were, so these need not be read.
-        if found := self._starting(f"{now.status}:{now.inode}:"):
-            entry = entry._replace(stamp=found[0][1].stamp)
-        elif self._starting(f"{size}-"):
+        if found := self._with_stamp(f"{now.status}:{now.inode}:"):
+            entry = entry._replace(stamp=found[0].stamp)
+        elif self._with_stamp(f"{now.status.partition('-')[0]}-"):
             entry = entry.with_digest()
             digest = Stamp.parse(entry.stamp).digest or None
             found = self._find("digest = ? AND inode = ?", digest, now.inode) or self._find(
                 "digest = ?", digest
             )
-        if found:
-            row, old = found[0]
-            # A copy from a disk that is now unmounted has another inode.
-            if (Stamp.parse(old.stamp).inode == now.inode and _is_gone(old.path)) or _leads_to(old, entry):
-                self._drop(old)
-        else:
-            # With no digest, go by size and time. Archives round times to seconds, which many files then share.
-            found = self._starting(f"{size}-{modified}-{'' if int(modified) % 10**9 else changed}")
-            if len(found) != 1 or Stamp.parse((old := found[0][1]).stamp).digest or not _is_gone(old.path):
-                return False
-            row = found[0][0]
-            self._drop(old)
-            if not Stamp.parse(old.stamp).inode and _may_have_looked_blank(entry.path):
-                return False
-        self.put(entry, row)
-        return True
+        for old in found[:1]:
+            # A copy from a disk that is now unmounted has another inode. A link may stand where a folder was.
+            if (old.inode == now.inode and _is_gone(old.path)) or real_path(
+                Path(old.path)
+            ) == entry.path != old.path:
+                self._drop(old.path)
+            self.put(entry, old.row)
+        return bool(found)
 
-    def _starting(self, stamp: str) -> list[tuple[int, Entry]]:
-        return self._find("stamp BETWEEN ? AND ?", *_starting_with(stamp))
+    def _follow_time(self, entry: Entry, now: Stamp) -> bool:
+        """For rows with no digest. Archives round times to seconds, which files of one size may then share."""
+        size_and_time = now.status.rpartition("-")[0]
+        match self._with_stamp(now.status if size_and_time.endswith("0" * 9) else f"{size_and_time}-"):
+            case [old] if not old.digest and _is_gone(old.path):
+                self._drop(old.path)
+                if old.inode or not _may_have_looked_blank(entry.path):
+                    self.put(entry, old.row)
+                    return True
+        return False
 
-    def _find(self, condition: str, *values: object) -> list[tuple[int, Entry]]:
-        rows = self._run(f"SELECT row, name, path, stamp FROM stored WHERE {condition} LIMIT 2", values)
-        return [(row, from_row(entry)) for row, *entry in rows]
+    def _with_stamp(self, start: str) -> list[_Stored]:
+        return self._find("stamp BETWEEN ? AND ?", *_starting_with(start))
 
-    def _drop(self, entry: Entry) -> int:
+    def _find(self, condition: str, *values: object) -> list[_Stored]:
+        rows = self._run(
+            f"SELECT row, path, stamp, inode, digest FROM stored WHERE {condition} LIMIT 2", values
+        )
+        return [_Stored(row, from_blob(path), from_blob(stamp), *rest) for row, path, stamp, *rest in rows]
+
+    def _drop(self, path: str) -> int:
         self.any = True
-        return self._run("DELETE FROM entries WHERE key = ?", (to_blob(entry.key),)).rowcount
+        return self._run("DELETE FROM entries WHERE key = ?", (to_blob(path),)).rowcount
 
 
 def _starting_with(prefix: str) -> tuple[bytes, bytes]:
@@ -124,11 +137,6 @@ def _is_gone(path: str) -> bool:
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False
-
-
-def _leads_to(old: Entry, new: Entry) -> bool:
-    """Whether a link stands where its folder was."""
-    return old.path != new.path == real_path(Path(old.path))
 
 
 def _is_empty(folder: Path) -> bool:

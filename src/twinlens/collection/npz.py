@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -44,11 +44,6 @@ class Origin(NamedTuple):
             )
 
 
-class Column(NamedTuple):
-    longest: int
-    values: Iterable[str]
-
-
 COLUMNS = tuple(f"{field}s" for field in Entry._fields)
 _ARRAYS = {"format_version", "model", "fingerprint", "vectors", *COLUMNS}
 
@@ -84,9 +79,8 @@ class Saved:
     def blocks(self, name: str) -> Iterator[NDArray[Any]]:
         """An array, some rows at a time."""
         with self._reading(), self._array(name) as (file, shape, dtype):
-            if shape[:1] != (self.count,) or (dtype.kind, len(shape)) != (
-                ("U", 1) if name in COLUMNS else ("f", 2)
-            ):
+            layout = ("U", 1) if name in COLUMNS else ("f", 2)
+            if shape[:1] != (self.count,) or (dtype.kind, len(shape)) != layout:
                 raise ValueError
             row = np.dtype((dtype, shape[1:]))
             for start in range(0, self.count, _BLOCK_ROWS):
@@ -122,8 +116,13 @@ class Saved:
 
 
 def write(
-    file: IO[bytes], origin: Origin, count: int, vectors: Iterable[bytes], columns: Mapping[str, Column]
+    file: IO[bytes],
+    origin: Origin,
+    count: int,
+    vectors: Iterable[bytes],
+    column: Callable[[str], Iterable[str]],
 ) -> None:
+    """`column` gives the values of one of `Entry`'s fields, each time that it is called."""
     values = {"format_version": FORMAT_VERSION, "model": origin.model, "fingerprint": origin.fingerprint}
     with zipfile.ZipFile(file, "w") as archive:
         for name, value in values.items():
@@ -132,9 +131,9 @@ def write(
         _write_array(archive, "vectors", VECTOR_TYPE, (count, origin.dimensions), vectors)
         # NumPy pads every string to the longest, at four bytes a character.
         archive.compression, archive.compresslevel = zipfile.ZIP_DEFLATED, 1
-        for name, column in columns.items():
-            dtype = np.dtype(f"<U{max(1, column.longest)}")
-            rows = (np.array(value, dtype).tobytes() for value in column.values)
+        for name, field in zip(COLUMNS, Entry._fields, strict=True):
+            dtype = np.dtype(f"<U{max(map(len, column(field)), default=0) or 1}")
+            rows = (np.array(value, dtype).tobytes() for value in column(field))
             _write_array(archive, name, dtype, (count,), rows)
 
 

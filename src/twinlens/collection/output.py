@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from twinlens.collection import npz as store
 from twinlens.collection.changes import Changes
 from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, to_row
-from twinlens.collection.npz import Column, Origin, Saved
+from twinlens.collection.npz import Origin, Saved
 from twinlens.wire.errors import Code, ServiceError
 
 _LOCK, _JOURNAL, _DRAFT = "lock", f"journal-{store.FORMAT_VERSION}.sqlite", "draft"
@@ -88,12 +88,11 @@ class Output:
 
     def _save(self, count: int) -> None:
         origin = Origin(*self._run("SELECT * FROM origin"))
-        columns = dict(zip(store.COLUMNS, map(self._column, Entry._fields), strict=True))
         draft = self._folder / _DRAFT
         with draft.open("wb") as file:
             if self._earlier:
                 shutil.copymode(self._path, draft)
-            store.write(file, origin, count, self._vectors(), columns)
+            store.write(file, origin, count, self._vectors(), self._column)
             file.flush()
             os.fsync(file)
         if _stamp(self._path) != self._stamp:
@@ -115,12 +114,11 @@ class Output:
         # The archive's checksum is tested at its end.
         deque(earlier, 0)
 
-    def _column(self, field: str) -> Column:
-        def values() -> Iterator[str]:
-            for (value,) in self._database.execute(f"SELECT {field} FROM entries {_IN_ORDER}"):
-                yield from_blob(value)
-
-        return Column(max(map(len, values()), default=0), values())
+    def _column(self, field: str) -> Iterator[str]:
+        return (
+            from_blob(value)
+            for (value,) in self._database.execute(f"SELECT {field} FROM entries {_IN_ORDER}")
+        )
 
 
 @contextmanager

@@ -3,13 +3,14 @@
 import os
 import sqlite3
 import stat
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
+import twinlens
 from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, real_path, to_blob, to_row
 from twinlens.collection.lists import LIST_SUFFIX, is_list, path_in, read_lines
 from twinlens.collection.npz import SUFFIX, UNFINISHED_SUFFIX
@@ -17,30 +18,29 @@ from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.items import Modality
 from twinlens.wire.suffixes import has_image_suffix
 
+if TYPE_CHECKING:
+    from twinlens.client.results import Embedding, Vector
+
 # No server takes more, and the client would read it all to find that out.
 _LARGEST_FILE = 512 << 20
 # Hidden files, macOS's resource forks, and the thumbnails of Synology's file servers.
 HOUSEKEEPING = (".", "@eaDir")
 
 
-class Problems(Protocol):
-    """Is told of bad inputs as they turn up, so that no list of them grows in memory."""
+class Report(Protocol):
+    """Is told of progress, and of bad inputs as they turn up, so that no list of them grows in memory."""
 
     def cannot_read(self, name: str, cause: object) -> None: ...
 
     def was_cut(self, text: str) -> None: ...
 
-
-class Source(NamedTuple):
-    entry: Entry
-    # Empty for an image.
-    text: str
+    def progress(self, items: Iterator["Embedding"], total: int) -> Iterator["Embedding"]: ...
 
 
 class Sources:
     """Each distinct item once, in the order given, and a folder's by name."""
 
-    def __init__(self, database: sqlite3.Connection, problems: Problems) -> None:
+    def __init__(self, database: sqlite3.Connection, report: Report) -> None:
         self.kinds: set[Modality] = set()
         # The real paths of the named and linked folders that had images.
         self.folders: list[Path] = []
@@ -48,18 +48,19 @@ class Sources:
         # Folders' other files, by ending.
         self.skipped: Counter[str] = Counter()
         self._database = database
-        self._problems = problems
+        self._report = report
         self._place = self._added = 0
         database.execute("CREATE TABLE sources (key UNIQUE, name, path, stamp, text, place)")
 
     def __len__(self) -> int:
         return self._database.execute("SELECT count(*) FROM sources").fetchone()[0]
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[tuple[Entry, str]]:
+        """Each entry with its text, which is empty for an image."""
         for *row, text in self._database.execute(
             "SELECT name, path, stamp, text FROM sources ORDER BY place, name"
         ):
-            yield Source(from_row(row), from_blob(text))
+            yield from_row(row), from_blob(text)
 
     def drop(self, unwanted: Callable[[Entry], bool]) -> int:
         keys = ((to_blob(entry.key),) for entry, _ in self if unwanted(entry))
@@ -76,7 +77,28 @@ class Sources:
         elif is_list(name):
             self._add_list(name, literal)
         else:
-            self._add_file(Path(name), f", nor a list of texts named *{LIST_SUFFIX}")
+            self._add_image(str(Path(name)), real_path(Path(name)), f", nor a list named *{LIST_SUFFIX}")
+
+    def encode(
+        self, client: "twinlens.Client", *, digests: bool
+    ) -> Generator[tuple[Entry, "Vector"], None, None]:
+        """The vectors of the good sources, in order. Entries that will be stored need their `digests`."""
+        sent: deque[Entry] = deque()
+
+        def items() -> Iterator[Path | str]:
+            for entry, text in self:
+                sent.append(entry.with_digest() if digests else entry)
+                yield Path(entry.path) if entry.path else twinlens.Text(text)
+
+        for embedding in self._report.progress(client.stream(items()), len(self)) if self else ():
+            entry = sent.popleft()
+            if embedding.vector is None:
+                cause = str(embedding.error).removeprefix(f"cannot read {entry.path}: ")
+                self._report.cannot_read(entry.name, cause)
+                continue
+            if embedding.truncated:
+                self._report.was_cut(entry.name)
+            yield entry, embedding.vector
 
     def _add(self, entry: Entry, text: str = "") -> None:
         self.kinds.add(entry.kind)
@@ -85,14 +107,11 @@ class Sources:
         added = self._database.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, ?, ?, ?, ?)", row)
         self.repeats += not added.rowcount
 
-    def _add_file(self, path: Path, hint: str) -> None:
-        self._add_image(str(path), real_path(path), hint)
-
     def _add_image(self, name: str, absolute: str, hint: str = "") -> None:
         try:
             self._add(Entry(name, absolute, str(image_stamp(absolute, hint))))
         except ValueError as error:
-            self._problems.cannot_read(name, error)
+            self._report.cannot_read(name, error)
 
     def _add_folder(self, named: Path) -> None:
         # Links wait for the real folders, so that a folder that is reached both ways goes by its own name.
@@ -124,7 +143,7 @@ class Sources:
                     else:
                         self.skipped[Path(found.name).suffix.lower()[:6] or "with no ending"] += 1
         except OSError as error:
-            self._problems.cannot_read(str(folder), error.strerror)
+            self._report.cannot_read(str(folder), error.strerror)
 
     def _add_list(self, name: str, literal: bool) -> None:
         hint, beside = "; --literal takes every line as a text", Path(name).parent
@@ -132,21 +151,21 @@ class Sources:
             try:
                 path = None if literal else path_in(line, beside, next_line)
             except ValueError as error:
-                self._problems.cannot_read(line[:200], f"{error}{hint}")
+                self._report.cannot_read(line[:200], f"{error}{hint}")
                 continue
             if path:
                 self._place += 1
-                self._add_file(path, hint)
+                self._add_image(str(path), real_path(path), hint)
             else:
                 self.add_text(line)
 
 
 @contextmanager
-def gather(problems: Problems) -> Iterator[Sources]:
+def gather(report: Report) -> Iterator[Sources]:
     try:
         # A database with no name lives in a temporary file.
         with closing(sqlite3.connect("")) as database:
-            yield Sources(database, problems)
+            yield Sources(database, report)
     except sqlite3.OperationalError as error:
         raise ServiceError(
             Code.SETUP, f"cannot list the inputs in a temporary file ({error}): set TMPDIR"
