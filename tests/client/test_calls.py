@@ -1,15 +1,18 @@
 import asyncio
 import datetime
 import pickle
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 import pytest
 from docarray import Document
+from jina.types.request.data import DataRequest
 
 from tests.fixtures.checkpoints import reference_image_vectors
 from tests.fixtures.servers import picture, png, write_flow
 from twinlens import AsyncClient, Client, ItemErrors, ServiceError, TruncationWarning
+from twinlens.client.session import Session
 
 TAGS = {"year": 2024, "weight": 0.5, "people": ["é", None], "camera": {"flash": False}}
 
@@ -97,3 +100,24 @@ def test_a_cut_text_is_reported(client):
 def test_an_unknown_endpoint(library):
     with pytest.raises(ServiceError, match="/search"):
         library.call("/serch", "a cat")
+
+
+def test_own_vectors_and_bare_ids_arrive_as_jina_reads_them():
+    class Echo:
+        def submit(self, request, has_images):
+            self.docs = DataRequest(request.SerializeToString()).docs
+            (reply := Future()).set_result(request)
+            return reply
+
+    sent = [{"id": "a"}, {"vector": [0.5, 1], "tags": TAGS}, {"id": np.int64(7), "vector": np.ones(2)}]
+    documents, _ = Session(echo := Echo()).call("/index", sent)
+    assert [doc.content for doc in echo.docs] == [None] * 3
+    assert (echo.docs[0].id, echo.docs[0].embedding, echo.docs[1].tags, echo.docs[2].id) == (
+        "a",
+        None,
+        TAGS,
+        "7",
+    )
+    np.testing.assert_array_equal(echo.docs[1:].embeddings, np.float32([[0.5, 1], [1, 1]]), strict=True)
+    assert documents[0] == {"id": "a", "tags": {}, "scores": {}, "matches": []}
+    assert documents[1]["vector"].tolist() == [0.5, 1]
