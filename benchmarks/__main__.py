@@ -7,13 +7,13 @@ from typing import Any
 
 from benchmarks.setup import Setup
 from twinlens import probes
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import ModelSettings
 
 SUITES = ("headline", "agreement", "matrix", "peers", "soak", "mixed", "host", "gpu")
 
 
 def main() -> None:
-    defaults = Settings()
+    defaults = ModelSettings()
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", description="Run on an otherwise idle machine."
     )

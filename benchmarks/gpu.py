@@ -23,7 +23,7 @@ from twinlens import Client
 from twinlens.inference.encoder import Encoder
 from twinlens.inference.selection import choose
 from twinlens.model import load_model
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import ModelSettings, from_variables
 from twinlens.probes import workload
 from twinlens.system.cpus import usable_cpus
 
@@ -86,7 +86,7 @@ def run(setup: Setup) -> list[dict[str, Any]]:
     bare = rate(
         lambda photos: [eager.encode(pixels[: len(photos) - at]) for at in range(0, len(photos), BATCH)]
     )
-    model, threads = load_model(setup.model, Settings.load().cache_dir), usable_cpus()
+    model, threads = load_model(setup.model, ModelSettings.among(from_variables()).cache_dir), usable_cpus()
     with closing(Encoder.open(model, choose(model, backend, threads=threads), threads=threads)) as encoder:
         ready = np.resize(
             model.reference("image").inputs,

@@ -20,12 +20,15 @@ BATCH, CONCURRENCY = 64, 2
 class InstantEncode(Encode):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        vectors = np.ones((BATCH, self.model.spec.dimensions), np.float32)
-        self._batch_sizes = dict.fromkeys(self._batch_sizes, BATCH)
-        self._batcher = Batcher(lambda _, batch, alone: vectors, self._batch_sizes, CONCURRENCY)
-
-    def status(self) -> dict[str, Any]:
-        return super().status() | {"concurrency": CONCURRENCY}
+        stage: Any = self.stage
+        vectors, sizes = (
+            np.ones((BATCH, stage.spec.dimensions), np.float32),
+            dict.fromkeys(stage._towers, BATCH),
+        )
+        for tower in stage._towers.values():
+            tower.value.encode = lambda _, batch, alone: vectors
+        stage._batcher = Batcher(sizes, CONCURRENCY)
+        stage.status().update(batch=sizes, concurrency=CONCURRENCY)
 
 
 def run(setup: Setup) -> list[dict[str, Any]]:
@@ -51,6 +54,8 @@ def processor_seconds(pids: dict[str, int]) -> dict[str, float]:
     """By stage, over all its replicas."""
     totals: dict[str, float] = {}
     for name, pid in pids.items():
-        stage, times = name.partition("/")[0], psutil.Process(pid).cpu_times()
-        totals[stage] = totals.get(stage, 0) + times.user + times.system
+        stage, process = name.partition("/")[0], psutil.Process(pid)
+        decoders = process.children() if stage == "preprocess" else []
+        for key, each in [(stage, process), *(("decoders", decoder) for decoder in decoders)]:
+            totals[key] = totals.get(key, 0) + sum(each.cpu_times()[:2])
     return totals

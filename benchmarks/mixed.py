@@ -18,15 +18,18 @@ SECONDS_PER_ITEM = {"openvino:CPU": 0.02, "onnxruntime:cpu": 0.2}
 class PacedEncode(Encode):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        device, pace = threading.Lock(), SECONDS_PER_ITEM[self.settings.backend[0]]
+        stage: Any = self.stage
+        device, pace = threading.Lock(), SECONDS_PER_ITEM[stage.status()["device"].split()[0]]
+        encode = stage._towers["image"].value.encode
 
-        def encode(tower: Any, batch: Any, *, alone: bool) -> Any:
-            vectors = self._encoder.encode(tower, batch, alone=alone)
+        def paced(tower: Any, batch: Any, *, alone: bool) -> Any:
+            vectors = encode(tower, batch, alone=alone)
             with device:
                 time.sleep(pace * len(batch))
             return vectors
 
-        self._batcher = Batcher(encode, self._batch_sizes, 2)
+        stage._towers["image"].value.encode = paced
+        stage._batcher = Batcher(stage.status()["batch"], 2)
 
 
 def run(setup: Setup) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from twinlens.pipeline.topology import FLOWS
+from twinlens.pipeline.flow_file import FLOWS
 from twinlens.runtime.local import LocalServer, local_server
 
 
@@ -32,7 +32,7 @@ class Setup:
     def flow_with(self, encode: type) -> str:
         """The file of the default Flow with another encode executor."""
         flow = self.work / f"{encode.__name__}.yml"
-        config = yaml.safe_load((FLOWS / "cpu.yml").read_text())
+        config = yaml.safe_load((FLOWS / "default.yml").read_text())
         config["executors"][2] |= {"uses": encode.__name__, "py_modules": [encode.__module__]}
         flow.write_text(yaml.safe_dump(config))
         return str(flow)

@@ -1,10 +1,30 @@
-"""The Flow's four stages, as Jina executors."""
+"""The Flow's four stages, as Jina executors. Their arguments are twinlens's settings."""
 
-import twinlens.runtime.quiet_jina  # noqa: F401  (imports Jina without its side effects)
-from twinlens.executors.base import Stage
-from twinlens.executors.encode import Encode
-from twinlens.executors.preprocess import Preprocess
-from twinlens.executors.rank import Rank
-from twinlens.executors.split import Split
+import twinlens.executors.quiet_jina  # noqa: F401
+from twinlens.executors.base import StageExecutor
 
-__all__ = ["Encode", "Preprocess", "Rank", "Split", "Stage"]
+__all__ = ["Encode", "Preprocess", "Rank", "Split", "StageExecutor"]
+
+
+class Split(StageExecutor):
+    """Turns a request of any shape into a flat list of distinct images and texts."""
+
+    role = "split"
+
+
+class Preprocess(StageExecutor):
+    """Turns images into pixels and texts into token ids. Takes `model`, and limits such as `max_pixels`."""
+
+    role = "preprocess"
+
+
+class Encode(StageExecutor):
+    """Turns those into vectors. Takes `model`, `precision`, and a `backend` for each replica."""
+
+    role = "encode"
+
+
+class Rank(StageExecutor):
+    """Puts the request back in its shape with its vectors, and on /rank scores and sorts the matches."""
+
+    role = "rank"

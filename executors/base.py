@@ -1,61 +1,79 @@
-"""What the four executors share."""
+"""Runs a stage under Jina's own runtime."""
 
-from contextvars import ContextVar
-from typing import Any
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar
 
 from docarray.proto.docarray_pb2 import DocumentArrayProto
 from jina import DocumentArray, Executor, requests
 
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.endpoints import resolve_model
+from twinlens.pipeline.flow_file import Role
+from twinlens.pipeline.items import name_model
+from twinlens.pipeline.settings import (
+    STAGE_FIELDS,
+    Limits,
+    ModelSettings,
+    from_variables,
+    refuse_unknown_keys,
+)
+from twinlens.pipeline.stages import Stage, build_stage
+from twinlens.pipeline.topology import share_out
 from twinlens.wire.messages import ENCODE, RANK, Request
-from twinlens.wire.requests import new_request
+from twinlens.wire.requests import MODEL, docs_of, new_request
 
-# How the launcher hands a replica its settings. Jina's `uses_with` would expand `$` and `{}` in their values.
-current_settings: ContextVar[Settings | None] = ContextVar("settings", default=None)
+_JINAS_ARGUMENTS = ("metas", "requests", "runtime_args", "workspace", "dynamic_batching")
 
 
-class Stage(Executor):
-    """An executor that works on a request in place, in its wire form.
+class StageExecutor(Executor):
+    role: ClassVar[Role]
 
-    `twinlens serve` calls `process` directly. Under Jina's own runtime the endpoints below lead to it,
-    and the settings come from TWINLENS_* variables.
-    """
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.settings = current_settings.get() or Settings.load()
-        self.threads = self.settings.usable_threads
-        self.model = self.settings.load_model()
+    def __init__(self, **arguments: Any) -> None:
+        """A setting that is not among the arguments comes from its TWINLENS_* variable."""
+        super().__init__(**{name: arguments.pop(name) for name in _JINAS_ARGUMENTS if name in arguments})
+        refuse_unknown_keys(arguments, STAGE_FIELDS, f"setting of {type(self).__name__}")
+        # `twinlens serve` has settled the settings, and hands a subclass its stage.
+        self.stage: Stage = getattr(self.runtime_args, "stage", None) or self._build(
+            from_variables() | arguments
+        )
 
     async def process(self, request: Request) -> None:
-        raise NotImplementedError
+        """Work on the request in place. A subclass may add to this."""
+        await self.stage.process(request)
 
-    def fault(self) -> str | None:
-        """Why this replica must be restarted, if it must."""
-        return None
-
-    def status(self) -> dict[str, Any]:
-        """What the gateway and the start-up report are told about this replica."""
-        return {}
-
-    async def aclose(self) -> None:
-        """Release what needs the event loop. Jina's `close` follows."""
-
-    @requests
-    async def on_any(self, docs: DocumentArray, parameters: dict[str, Any], **kwargs: Any) -> DocumentArray:
-        return await self._process_documents(ENCODE, docs, parameters)
+    @requests(on=["/", ENCODE])
+    async def on_encode(self, docs: DocumentArray, parameters: dict[str, Any], **_: Any) -> DocumentArray:
+        return await self._run(ENCODE, docs, parameters)
 
     @requests(on=RANK)
-    async def on_rank(self, docs: DocumentArray, parameters: dict[str, Any], **kwargs: Any) -> DocumentArray:
-        return await self._process_documents(RANK, docs, parameters)
+    async def on_rank(self, docs: DocumentArray, parameters: dict[str, Any], **_: Any) -> DocumentArray:
+        return await self._run(RANK, docs, parameters)
 
-    async def _process_documents(
-        self, endpoint: str, docs: DocumentArray, parameters: dict[str, Any]
-    ) -> DocumentArray:
+    @requests
+    async def on_other(self, docs: DocumentArray, parameters: dict[str, Any], **_: Any) -> DocumentArray:
+        """Documents on their way to a user's endpoint, whose name Jina does not pass on."""
+        return await self._run("/other", docs, parameters)
+
+    async def _run(self, endpoint: str, docs: DocumentArray, parameters: dict[str, Any]) -> DocumentArray:
         request = new_request(endpoint)
         request.parameters.update(parameters)
         request.data.docs.ParseFromString(docs.to_protobuf().SerializeToString())
+        if spec := self.stage.spec:
+            resolve_model(parameters.get(MODEL), [spec.name])
+            name_model(docs_of(request)[0], spec)
         await self.process(request)
         return DocumentArray.from_protobuf(
             DocumentArrayProto.FromString(request.data.docs.SerializeToString())
         )
+
+    def close(self) -> None:
+        # Jina calls this inside its event loop.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, self.stage.close()).result()
+
+    def _build(self, values: dict[str, Any]) -> Stage:
+        # A replica's number is only in its name, such as "encode/rep-1".
+        number = int((getattr(self.runtime_args, "name", None) or "").partition("/rep-")[2] or 0)
+        count = max(number + 1, getattr(self.runtime_args, "replicas", None) or 1)
+        settings = share_out(ModelSettings.among(values), count, self.role)[number]
+        return build_stage(self.role, settings, Limits.among(values))

@@ -1,14 +1,4 @@
-# The default Flow. Any flag of `twinlens serve` can be a key under `with`.
+# The fastest back end on the processor, even beside a GPU.
 jtype: Flow
 with:
-  backend: auto
-executors:
-  - name: split
-    uses: twinlens.executors.Split
-  - name: preprocess
-    uses: twinlens.executors.Preprocess
-  - name: encode
-    uses: twinlens.executors.Encode
-    replicas: 1
-  - name: rank
-    uses: twinlens.executors.Rank
+  backend: cpu

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from twinlens.pipeline.settings import Settings, variable
-from twinlens.pipeline.topology import FLOWS, GATEWAY, Topology, load_topology
+from twinlens.pipeline.flow_file import FLOWS, GATEWAY
+from twinlens.pipeline.settings import FIELDS, ServerSettings, variable
+from twinlens.pipeline.topology import Deployment, load_topology
 from twinlens.wire.errors import Code, ServiceError
 
 Manifest = dict[str, Any]
@@ -22,6 +23,8 @@ NAME = "twinlens"
 GRPC_PORT, HTTP_PORT = 51000, 51001
 # A stopping gateway goes on accepting for this long, until every node has taken it out of the Service.
 UNROUTING_SECONDS = 5
+# CoreDNS keeps an answer for 30 s. A rollout that went faster could end every pod that a gateway knows of.
+DNS_CACHE_SECONDS = 35
 
 
 class Size(NamedTuple):
@@ -50,21 +53,22 @@ BUILD_RESOURCES = {"requests": {"cpu": "250m", "memory": "128Mi"}, "limits": {"c
 def render(flow: Path) -> dict[str, str]:
     """The base's files, by relative path."""
     topology = load_topology(str(flow), {})
-    _check(topology.settings)
-    settings = topology.settings
+    _check(settings := topology.server)
 
     files = {
-        "shared.yaml": [_namespace(), _model_claim(), *_network_policies()],
-        "gateway.yaml": [*_frontage(GATEWAY), *_workload(settings, GATEWAY, replicas=2)],
+        "shared.yaml": [_namespace(), _model_claim(len(topology.models)), *_network_policies()],
+        "gateway.yaml": [*_service_and_budget(GATEWAY), *_workload(settings, GATEWAY, GATEWAY, replicas=2)],
     }
-    for stage, plans in topology.stages.items():
-        # Encode's pods have a folder of their own, so that an overlay can include them again for another device.
-        pods = [] if stage == "encode" else _workload(settings, stage, len(plans))
-        files[f"stage-{_dns_label(stage)}.yaml"] = [*_frontage(stage), *pods]
+    ours = [each for each in topology.deployments if not each.entry.external]
+    first_encode = next((each for each in ours if each.role == "encode"), None)
+    for each in ours:
+        # Its pods have a folder of their own, so that an overlay can include them again for another device.
+        pods = [] if each is first_encode else _pools(settings, each)
+        files[f"stage-{_dns_label(each.name)}.yaml"] = [*_service_and_budget(each.name), *pods]
     sources = {f"flow/{name}": path for name, path in _flow_files(flow).items()}
     flow_map = {"name": f"{NAME}-flow", "files": list(sources)}
     files["kustomization.yaml"] = [_kustomization([*files, "encode"]) | {"configMapGenerator": [flow_map]}]
-    files["encode/pools.yaml"] = _encode_pools(topology)
+    files["encode/pools.yaml"] = _pools(settings, first_encode) if first_encode else []
     files["encode/kustomization.yaml"] = [_kustomization(["pools.yaml"])]
 
     texts = {
@@ -74,23 +78,23 @@ def render(flow: Path) -> dict[str, str]:
     return {path: HEADER + text for path, text in texts.items()}
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: ServerSettings) -> None:
     for name, advice in {
         "api_key": "the Flow goes into a ConfigMap, and the key comes from a Secret",
         "tls_cert": "the kubelet's gRPC probes cannot use TLS, so end it at an ingress",
         "stage": "each Deployment sets its own",
         "stage_address": "the gateway finds the generated Services by the default",
     }.items():
-        if getattr(settings, name) != Settings.model_fields[name].default:
+        if getattr(settings, name) != FIELDS[name].default:
             raise ServiceError(Code.SETUP, f"take {name} out of the Flow: {advice}")
 
 
 def _flow_files(flow: Path) -> dict[str, Path]:
     """The Flow, and the files beside it that it names."""
     files = {}
-    for entry in yaml.safe_load(flow.read_bytes())["executors"]:
+    for entry in yaml.safe_load(flow.read_bytes()).get("executors", []):
         modules = entry.get("py_modules", [])
-        for name in (entry["uses"], *([modules] if isinstance(modules, str) else modules)):
+        for name in (entry.get("uses"), *([modules] if isinstance(modules, str) else modules)):
             if isinstance(name, str) and (path := flow.parent / name).is_file():
                 if path.parent != flow.parent:
                     raise ServiceError(Code.SETUP, f"a ConfigMap has no folders: put {name} beside the Flow")
@@ -98,16 +102,18 @@ def _flow_files(flow: Path) -> dict[str, Path]:
     return {"flow.yml": flow} | files
 
 
-def _encode_pools(topology: Topology) -> list[Manifest]:
-    replicas = Counter(plan.settings.backend[0] for plan in topology.stages["encode"])
+def _pools(settings: ServerSettings, deployment: Deployment) -> list[Manifest]:
+    """A Kubernetes Deployment for each of an encode stage's back ends, and one for any other stage."""
+    name, role = deployment.name, deployment.role or ""
+    replicas = Counter(each.backend[0] if role == "encode" else None for each in deployment.replicas())
     return [
         manifest
         for backend, count in replicas.items()
-        for manifest in _workload(topology.settings, "encode", count, backend if len(replicas) > 1 else None)
+        for manifest in _workload(settings, name, role, count, backend if len(replicas) > 1 else None)
     ]
 
 
-def _frontage(stage: str) -> list[Manifest]:
+def _service_and_budget(stage: str) -> list[Manifest]:
     """What a stage has one of, however many Deployments run it."""
     spec: Manifest
     labels, ports = _labels(stage), [{"name": "grpc", "port": GRPC_PORT, "appProtocol": "kubernetes.io/h2c"}]
@@ -127,10 +133,12 @@ def _frontage(stage: str) -> list[Manifest]:
     ]
 
 
-def _workload(settings: Settings, stage: str, replicas: int, backend: str | None = None) -> list[Manifest]:
-    size, name, labels = SIZES.get(stage, USERS_STAGE_SIZE), _name(stage), _labels(stage)
+def _workload(
+    settings: ServerSettings, stage: str, role: str, replicas: int, backend: str | None = None
+) -> list[Manifest]:
+    size, name, labels = SIZES.get(role, USERS_STAGE_SIZE), _name(stage), _labels(stage)
     variables = {"stage": stage, "port": GRPC_PORT, "http_port": HTTP_PORT}
-    if stage == "encode":
+    if role == "encode":
         labels[f"{NAME}/pool"] = _dns_label(backend or "main")
     if backend:
         name, variables["backend"] = f"{name}-{_dns_label(backend)}", backend
@@ -139,6 +147,7 @@ def _workload(settings: Settings, stage: str, replicas: int, backend: str | None
     deployment = {
         "selector": {"matchLabels": labels},
         "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+        **({} if stage == GATEWAY else {"minReadySeconds": DNS_CACHE_SECONDS}),
         "template": {
             "metadata": {"labels": labels},
             "spec": _pod(stage, size, environment, settings.drain_timeout),
@@ -245,8 +254,8 @@ def _namespace() -> Manifest:
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAME, "labels": labels}}
 
 
-def _model_claim() -> Manifest:
-    spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "10Gi"}}}
+def _model_claim(models: int) -> Manifest:
+    spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": f"{10 * models}Gi"}}}
     return _object("v1", "PersistentVolumeClaim", f"{NAME}-model", _labels(), spec)
 
 
@@ -299,11 +308,11 @@ def _is_generated(path: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flow", nargs="?", type=Path, default=FLOWS / "cpu.yml", metavar="FLOW.yml")
+    parser.add_argument("flow", nargs="?", type=Path, default=FLOWS / "default.yml", metavar="FLOW.yml")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("base"), help="[k8s/base]")
     parsed = parser.parse_args()
     # The pods will not have this shell's variables.
-    for name in Settings.model_fields:
+    for name in FIELDS:
         os.environ.pop(variable(name), None)
     try:
         files = render(parsed.flow)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.fixtures.servers import CHECKOUT, environment
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import FIELDS
 from twinlens.pipeline.topology import load_topology
 from twinlens.runtime.local import local_server
 
@@ -54,7 +54,7 @@ def test_the_example_flow_loads(tmp_path):
 def test_every_setting_is_documented():
     table = (CHECKOUT / "docs/settings.md").read_text().replace("`", "")
     rows = re.findall(r"^\| ([a-z_]+) \|.*?\| (.*) \|$", table, re.MULTILINE)
-    assert rows == [(name, field.description) for name, field in Settings.model_fields.items()]
+    assert rows == [(name, field.description) for name, field in FIELDS.items()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -48,6 +48,7 @@ spec:
     rollingUpdate:
       maxSurge: 1
       maxUnavailable: 0
+  minReadySeconds: 35
   template:
     metadata:
       labels:

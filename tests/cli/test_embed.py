@@ -186,7 +186,7 @@ def test_long_texts_are_reported_and_kept_apart(command):
         (["", "-o", "out.npz"], "No such file"),
         (["photos", "-o", "out.npy"], "the ending .npz"),
         (["photos", "-o", "nowhere/out.npz"], "cannot write nowhere/out.npz: No such file"),
-        (["photos", "-o", "out.npz", "--model", "other"], "--model cannot change a running server"),
+        (["photos", "-o", "out.npz", "--precision=fp32"], "--precision cannot change a running server"),
         (["photos", "-o", "out.npz", "--ca-file", "ca.pem"], "grpcs://"),
         (
             ["photos", "-o", "out.npz", "--ca-file", "ca.pem", "--server", "grpcs://127.0.0.1"],

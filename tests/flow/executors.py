@@ -1,5 +1,6 @@
 """Executors that a user might add, and stages that go wrong on cue."""
 
+import asyncio
 import os
 import signal
 import time
@@ -10,7 +11,6 @@ from docarray import DocumentArray
 from jina import Executor, requests
 
 from twinlens.executors import Encode, Preprocess
-from twinlens.inference import encoder
 from twinlens.wire.requests import docs_of
 
 
@@ -27,17 +27,39 @@ class Indexer(Executor):
     def search(self, docs, **kwargs):
         docs.match(self.stored, limit=self.limit)
 
+    @requests(on="/delete")
+    def delete(self, docs, **kwargs):
+        del self.stored[docs[:, "id"]]
+
+    @requests(on="/list")
+    def list(self, docs, **kwargs):
+        return {"ids": self.stored["@r,c"][:, "id"]}
+
+    @requests(on="/hang")
+    def hang(self, **kwargs):
+        time.sleep(3600)
+
     @requests(on="/fail")
     def fail(self, docs, **kwargs):
         raise ValueError(docs[0].text)
 
 
+class NeedsTensors(Executor):
+    """Placed after preprocess, it fails on an item that preprocess has failed."""
+
+    @requests
+    def check(self, docs, **kwargs):
+        assert all(doc.tensor is not None for doc in docs)
+
+
 class FragilePreprocess(Preprocess):
-    """Crashes as a decoder with a memory bug would."""
+    """Crashes or hangs on cue."""
 
     async def process(self, request):
         if any(doc.blob == b"poison" for doc in docs_of(request)):
             os.kill(os.getpid(), signal.SIGKILL)
+        if any(doc.blob == b"hang" for doc in docs_of(request)):
+            await asyncio.Event().wait()
         await super().process(request)
 
 
@@ -64,8 +86,7 @@ class Device:
 
 class CuedEncode(Encode):
     def __init__(self, **kwargs):
-        build = encoder.Encoder.__init__
-        encoder.Encoder.__init__ = lambda own, model, backends: build(
-            own, model, {tower: Device(backend) for tower, backend in backends.items()}
-        )
         super().__init__(**kwargs)
+        for tower, loaded in self.stage._towers.items():
+            loaded.value._backends[tower] = Device(loaded.value._backends[tower])
+            loaded.value._verify(tower)

@@ -111,20 +111,26 @@ def test_repeats_are_encoded_once(server, post):
 
 
 @pytest.mark.parametrize("query", [{"text": "a dog"}, {"blob": png(9)}], ids=["text", "image"])
-def test_rank_gives_the_three_scores_best_first(post, tiny_siglip2, query):
-    matches = [Document(id="0", text="a cat"), Document(id="1", text="tree")]
-    matches += [Document(id="2", blob=png(1)), Document(id="3", tensor=np.asarray(picture(2)))]
+@pytest.mark.parametrize("kind", ["text", "image"])
+def test_rank_gives_the_three_scores_best_first(post, tiny_siglip2, query, kind):
+    if kind == "text":
+        matches = [Document(id="0", text="a cat"), Document(id="1", text="tree")]
+    else:
+        matches = [Document(id="0", blob=png(1)), Document(id="1", tensor=np.asarray(picture(2)))]
     (doc,) = post("/rank", [Document(**query, matches=matches)])
 
     *texts, dog = reference_text_vectors(tiny_siglip2, ["a cat", "tree", "a dog"])
     *images, ninth = reference_image_vectors(tiny_siglip2, [picture(1), picture(2), picture(9)])
-    cosine = np.array([*texts, *images]) @ (dog if "text" in query else ninth)
+    cosine = np.array(texts if kind == "text" else images) @ (dog if "text" in query else ninth)
     logits = np.exp(3.0) * cosine
     expected = {
         "clip_score": ("softmax", np.exp(logits) / np.exp(logits).sum()),
         "clip_score_cosine": ("cosine", cosine),
         "clip_score_sigmoid": ("sigmoid", 1 / (1 + np.exp(4.0 - logits))),
     }
+    if ("text" in query) == (kind == "text"):
+        del expected["clip_score_sigmoid"]
+    assert all(match.scores.keys() == expected.keys() for match in doc.matches)
     order = np.argsort(-cosine)
     assert doc.matches[:, "id"] == [str(index) for index in order]
     assert all(match.embedding is None for match in doc.matches)

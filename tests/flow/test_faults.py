@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -183,6 +184,22 @@ def test_an_item_that_crashes_its_replica_fails_alone(serving, tmp_path):
         with pytest.raises(ItemErrors) as caught:
             client.encode([png(1), b"poison", png(2)])
         assert (list(caught.value.errors), list(caught.value.vectors)) == ([1], [0, 2])
+
+
+def test_a_replica_that_keeps_being_crashed_is_restarted_without_delay(serving, tmp_path):
+    flow = write_flow(tmp_path, preprocess={"uses": "tests.flow.executors.FragilePreprocess"})
+    with serving(flow) as server, Client(server.grpc, retry_for=0) as client:
+        assert next(client.stream(b"poison")).error
+        assert set(re.findall(r"restarting it in (\S+) s", server.log)) == {"0.1"}
+
+
+def test_an_item_that_hangs_a_stage_fails_alone_and_the_replica_is_replaced(serving, tmp_path):
+    flow = write_flow(tmp_path, preprocess={"uses": "tests.flow.executors.FragilePreprocess"})
+    with serving(flow, "--stall-timeout=2") as server, Client(server.grpc, retry_for=0, timeout=60) as client:
+        results = list(client.stream([png(1), b"hang", png(2)]))
+        assert [each.error is None for each in results] == [True, False, True]
+        assert "preprocess gave no answer in 2 s" in str(results[1].error)
+        assert "preprocess/rep-0 stopped (a call has had no answer" in server.log
 
 
 def test_a_slow_replica_gets_less_of_the_work(serving, tmp_path, cue):

@@ -100,7 +100,7 @@ def test_a_backlog_of_images_lets_small_requests_past_and_refuses_another_large_
     images = [png(number) for number in range(100)]
     with Client(small.grpc, batch_size=100, retry_for=0) as client, ThreadPoolExecutor(2) as threads:
         backlog = [threads.submit(client.encode, images) for _ in range(2)]
-        eventually(lambda: small.metric("twinlens_admitted_ratio", kind="image") > 0.8)
+        eventually(lambda: small.metric("twinlens_admitted_ratio", kind="image") > 0.7)
         with pytest.raises(grpc.RpcError) as caught:
             send(small.grpc, request_of([Doc(blob=image) for image in images]))
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED

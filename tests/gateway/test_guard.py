@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.fixtures.documents import everything, forests
 from tests.fixtures.servers import request_of
 from twinlens.gateway.guard import check, parse_within_limits
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import Limits
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.messages import Doc
 
@@ -32,8 +32,8 @@ def test_exactly_the_requests_past_a_limit_are_refused(docs, items, matches, nes
     every = list(everything(docs))
     past = len(every) > items or depth(docs) > nesting or any(len(doc.matches) > matches for doc in every)
     with pytest.raises(ServiceError, match="max_") if past else nullcontext():
-        load = guard(data, Settings(max_items=items, max_matches=matches, max_nesting=nesting))
-        assert load.items == len(every)
+        load = guard(data, Limits(max_items=items, max_matches=matches, max_nesting=nesting))
+        assert load.items == max(1, len(every))
 
 
 @seeded
@@ -48,7 +48,7 @@ def test_an_array_passes_only_with_the_bytes_that_it_claims(shape, dtype, length
     doc.embedding.dense.dtype, doc.embedding.dense.buffer = dtype, bytes(length)
     honest = dtype[-1:].isdigit() and math.prod(shape) * int(dtype[-1]) == length
     with nullcontext() if honest else pytest.raises(ServiceError, match="tensor"):
-        assert guard(request_of([Doc(chunks=[doc])]).SerializeToString(), Settings()).items == 2
+        assert guard(request_of([Doc(chunks=[doc])]).SerializeToString(), Limits()).items == 2
 
 
 @seeded
@@ -58,4 +58,4 @@ def test_a_damaged_message_is_refused_or_within_limits(docs, damage):
     for from_end, byte in damage:
         data[-from_end] = byte
     with suppress(ServiceError):
-        assert guard(bytes(data), Settings(max_items=10)).items <= 10
+        assert guard(bytes(data), Limits(max_items=10)).items <= 10

@@ -38,9 +38,9 @@ def test_each_item_gets_its_own_outcome(jobs, concurrency):
                 running[tower] -= 1
 
     async def run():
-        batcher, results = Batcher(encode, SIZES, concurrency), []
+        batcher, results = Batcher(SIZES, concurrency), []
         for index, (tower, fate, pause) in enumerate(jobs):
-            results.append(batcher.submit(tower, np.array([index])))
+            results.append(batcher.submit(encode, tower, (index % 3,), np.array([index])))
             if fate == "cancelled":
                 results[-1].cancel()
             if pause:
@@ -70,11 +70,11 @@ def test_a_lone_item_runs_at_once_a_backlog_is_batched_and_a_text_passes_it():
         return batch
 
     async def run():
-        batcher = Batcher(encode, SIZES, 1)
-        images = [batcher.submit("image", np.zeros(1))]
+        batcher = Batcher(SIZES, 1)
+        images = [batcher.submit(encode, "image", ("a",), np.zeros(1))]
         await asyncio.sleep(0)
-        images += [batcher.submit("image", np.zeros(1)) for _ in range(4)]
-        await batcher.submit("text", np.zeros(1))
+        images += [batcher.submit(encode, "image", ("a",), np.zeros(1)) for _ in range(4)]
+        await batcher.submit(encode, "text", ("a",), np.zeros(1))
         assert not any(image.done() for image in images)
         release.set()
         await asyncio.gather(*images)

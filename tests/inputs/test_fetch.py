@@ -79,7 +79,7 @@ def fetch(hosts, *urls, timeout=30):
 
     async def run():
         try:
-            return [await fetcher.fetch(url) for url in urls]
+            return [await fetcher.fetch(url, lambda size: asyncio.sleep(0)) for url in urls]
         finally:
             await fetcher.close()
 

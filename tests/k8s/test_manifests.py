@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import ServerSettings
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,7 +29,7 @@ def objects(folder, kind):
 
 @pytest.fixture
 def flow():
-    return yaml.safe_load((ROOT / "flows/cpu.yml").read_text())
+    return yaml.safe_load((ROOT / "flows/default.yml").read_text())
 
 
 def test_the_base_is_what_the_default_flow_generates_in_any_shell(tmp_path):
@@ -58,7 +58,7 @@ def test_a_users_flow_sets_the_stages_pools_replicas_and_grace(tmp_path, flow):
     backends = [each["value"] for pod in pools for each in pod["spec"]["containers"][0]["env"][3:4]]
     assert backends == ["openvino:CPU", "onnxruntime:cpu"]
     (port,) = services["twinlens-my-filter"]["ports"]
-    assert Settings().stage_address.format(stage="my-filter") == f"twinlens-my-filter:{port['port']}"
+    assert ServerSettings().stage_address.format(stage="my-filter") == f"twinlens-my-filter:{port['port']}"
     assert yaml.safe_load((out / "flow/flow.yml").read_text()) == flow
     assert (out / "flow/filters.py").read_text().endswith("# the code")
     (flow_map,) = yaml.safe_load((out / "kustomization.yaml").read_text())["configMapGenerator"]
@@ -67,6 +67,31 @@ def test_a_users_flow_sets_the_stages_pools_replicas_and_grace(tmp_path, flow):
     (out / "notes.yaml").write_text("mine")
     generate("--out", out)
     assert contents(out) == contents(ROOT / "k8s/base") | {Path("notes.yaml"): "mine"}
+
+
+def test_each_model_gets_its_own_preprocess_and_encode_pods_and_an_external_stage_none(tmp_path, flow):
+    flow["with"]["model"] = ["org/a", "org/b"]
+    encode = {"uses": "twinlens.executors.Encode"}
+    flow["executors"][3:3] = [
+        encode | {"name": "big", "uses_with": {"model": "org/b", "backend": "openvino:CPU,onnxruntime:cpu"}},
+        encode | {"name": "far", "external": True, "host": "gpu.example", "port": 51000},
+    ]
+    (tmp_path / "mine.yml").write_text(yaml.safe_dump(flow))
+    assert generate(tmp_path / "mine.yml", "--out", tmp_path / "base").stderr == ""
+    deployments = objects(tmp_path / "base", "Deployment")
+    stages = {
+        name: spec["template"]["spec"]["containers"][0]["env"][0]["value"]
+        for name, spec in deployments.items()
+    }
+    assert stages == {
+        **{f"twinlens-{name}": name for name in ("gateway", "split", "preprocess", "encode", "rank")},
+        "twinlens-preprocess-2": "preprocess_2",
+        "twinlens-big-openvino-cpu": "big",
+        "twinlens-big-onnxruntime-cpu": "big",
+    }
+    assert {"twinlens-preprocess-2", "twinlens-big"} <= objects(tmp_path / "base", "Service").keys()
+    del deployments["twinlens-gateway"]
+    assert all(spec["minReadySeconds"] > 30 for spec in deployments.values())
 
 
 def test_a_key_in_the_flow_is_kept_out_of_the_config_map(tmp_path, flow):

@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 
 from tests.fixtures.documents import everything, forests
 from tests.fixtures.servers import as_documents, request_of
-from twinlens.executors import Rank, Split
-from twinlens.executors.base import current_settings
 from twinlens.pipeline.access_paths import selected
 from twinlens.pipeline.items import drop_content, pending
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.stages import Rank, Split
 from twinlens.wire.arrays import read_array, write_array
 from twinlens.wire.errors import ServiceError
-from twinlens.wire.requests import docs_of, error_of
+from twinlens.wire.requests import docs_of, error_of, set_tags
 
 PATHS = ["@r", "@c", "@m", "@r,c", "@cm", "@r,m", "@mm,cc", "@c[:1]", "@r1:,m[-2:]", "@r[::2]c"]
 
@@ -27,10 +25,8 @@ def vector(text):
 
 
 @pytest.fixture(scope="module")
-def round_trip(tiny_siglip2, cache_dir):
-    token = current_settings.set(Settings(model=str(tiny_siglip2), cache_dir=cache_dir))
-    split, rank = Split(), Rank()
-    current_settings.reset(token)
+def round_trip():
+    split, rank = Split(max_text_chars=100), Rank()
 
     def run(docs, endpoint, path):
         request = request_of(docs, endpoint, access_paths=path, item_errors=True)
@@ -41,6 +37,7 @@ def round_trip(tiny_siglip2, cache_dir):
         for item in list(pending(request)):
             write_array(item.embedding, vector(item.text))
             drop_content(item)
+        set_tags(docs_of(request)[0], logit_scale=10, logit_bias=None)
         asyncio.run(rank.process(request))
         return docs_of(request), chosen
 

@@ -12,7 +12,7 @@ def test_shares_stay_within_the_budget_in_order_and_all_come_back(jobs):
     budget, held, order = Budget(), [], []
 
     async def work(index, share):
-        await budget.take(share)
+        hold = await budget.take(share)
         held.append(share)
         order.append(index)
         try:
@@ -20,7 +20,7 @@ def test_shares_stay_within_the_budget_in_order_and_all_come_back(jobs):
             await asyncio.sleep(0)
         finally:
             held.remove(share)
-            budget.give_back(share)
+            hold.release()
 
     async def run():
         tasks = [asyncio.create_task(work(index, share)) for index, (share, _) in enumerate(jobs)]
@@ -37,3 +37,20 @@ def test_shares_stay_within_the_budget_in_order_and_all_come_back(jobs):
     assert order == sorted(order)
     assert set(order) >= {index for index, (_, cancel_at) in enumerate(jobs) if cancel_at is None}
     assert budget.used == 0
+
+
+def test_only_the_reserve_passes_those_who_wait_and_always_leaves_room_for_something_smaller():
+    async def run():
+        budget = Budget(10, reserve=4)
+        first = budget.try_take(6)
+        waiter = asyncio.create_task(budget.take(6))
+        await asyncio.sleep(0)
+        assert budget.try_take(1) is None
+        passed = [budget.try_take(*asked) for asked in [(3, "a"), (2, "a"), (1, "a"), (2, "b"), (1, "b")]]
+        assert [hold is not None for hold in passed] == [False, True, False, False, True]
+        first.release()
+        first.release()
+        await waiter
+        assert budget.used == 9
+
+    asyncio.run(run())

@@ -17,6 +17,7 @@ spec:
     rollingUpdate:
       maxSurge: 1
       maxUnavailable: 0
+  minReadySeconds: 35
   template:
     metadata:
       labels:

@@ -1,5 +1,5 @@
 # Written by k8s/generate.py. Change the Flow or an overlay, not this file.
-# The default Flow. Any flag of `twinlens serve` can be a key under `with`.
+# The default Flow. Any flag of `twinlens serve` can be a key under `with`. A Flow that lists no executors has these.
 jtype: Flow
 with:
   backend: auto
@@ -10,6 +10,5 @@ executors:
     uses: twinlens.executors.Preprocess
   - name: encode
     uses: twinlens.executors.Encode
-    replicas: 1
   - name: rank
     uses: twinlens.executors.Rank

@@ -16,7 +16,7 @@ from twinlens.probes import workload
 from twinlens.wire.errors import Code, ServiceError
 
 if TYPE_CHECKING:
-    from twinlens.client import Client
+    from twinlens.client.session import Session
 
 _LONE_CALLS = 15
 _WARM_UP_ITEMS = 16
@@ -57,7 +57,7 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def measure(client: "Client", inputs: Iterator[str | bytes], seconds: float) -> Timing:
+def measure(client: "Session", inputs: Iterator[str | bytes], seconds: float) -> Timing:
     warm_up = list(islice(inputs, _WARM_UP_ITEMS))
     rough_rate = len(warm_up) / _seconds(client, warm_up)
     lone = [_seconds(client, [item]) for item in list(islice(inputs, _LONE_CALLS))]
@@ -65,7 +65,7 @@ def measure(client: "Client", inputs: Iterator[str | bytes], seconds: float) -> 
     return Timing(len(items), len(items) / _seconds(client, items), 1000 * statistics.median(lone))
 
 
-def _seconds(client: "Client", items: Sequence[str | bytes]) -> float:
+def _seconds(client: "Session", items: Sequence[str | bytes]) -> float:
     start = time.perf_counter()
     client.encode(items)
     return time.perf_counter() - start

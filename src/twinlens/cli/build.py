@@ -4,6 +4,9 @@ import argparse
 
 from twinlens.cli.flags import MODEL_SETTINGS, add_setting_flags, given_settings
 from twinlens.cli.serve import add_flow_argument
+from twinlens.pipeline.topology import load_topology
+from twinlens.runtime.launcher import prepare
+from twinlens.runtime.supervisor import Interrupted, Supervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,10 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from twinlens.pipeline.topology import load_topology
-    from twinlens.runtime.launcher import prepare
-
     topology = load_topology(parsed.flow, given_settings(parsed))
-    prepare(topology)
-    print(f"{topology.settings.model} is ready in {topology.settings.cache_dir}")
+    with Supervisor(topology.limits.stall_timeout, topology.server.drain_timeout, None) as supervisor:
+        try:
+            models, _ = prepare(topology, supervisor)
+        except Interrupted:
+            raise KeyboardInterrupt from None
+    for name in models:
+        print(f"{name} is ready in {topology.models[name].cache_dir}")
     return 0

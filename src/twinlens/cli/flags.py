@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import FIELDS
 
 # What decides the vectors and where they are computed.
 MODEL_SETTINGS = (
@@ -27,14 +27,14 @@ def flag(name: str) -> str:
 
 def add_setting_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     for name in names:
-        field = Settings.model_fields[name]
+        field = FIELDS[name]
         text = f"{field.description} {_describe_default(field.default)}"
         action = "store_true" if field.annotation is bool else "store"
         parser.add_argument(flag(name), action=action, default=argparse.SUPPRESS, help=text)
 
 
 def given_settings(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(parsed).items() if name in Settings.model_fields}
+    return {name: value for name, value in vars(parsed).items() if name in FIELDS}
 
 
 def _describe_default(value: object) -> str:

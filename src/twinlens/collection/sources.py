@@ -20,6 +20,7 @@ from twinlens.wire.suffixes import has_image_suffix
 
 if TYPE_CHECKING:
     from twinlens.client.results import Embedding, Vector
+    from twinlens.client.session import Session
 
 # No server takes more, and the client would read it all to find that out.
 _LARGEST_FILE = 512 << 20
@@ -79,9 +80,7 @@ class Sources:
         else:
             self._add_image(str(Path(name)), real_path(Path(name)), f", nor a list named *{LIST_SUFFIX}")
 
-    def encode(
-        self, client: "twinlens.Client", *, digests: bool
-    ) -> Generator[tuple[Entry, "Vector"], None, None]:
+    def encode(self, client: "Session", *, digests: bool) -> Generator[tuple[Entry, "Vector"], None, None]:
         """The vectors of the good sources, in order. Entries that will be stored need their `digests`."""
         sent: deque[Entry] = deque()
 

@@ -1,10 +1,11 @@
 """Refuses a request that is past a limit, before any stage works on it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from twinlens.pipeline.settings import Settings
+from twinlens.gateway.admission import Load
+from twinlens.pipeline.items import tower_of
+from twinlens.pipeline.settings import Limits
 from twinlens.wire.arrays import read_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
@@ -17,59 +18,51 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 _VARINT, _LENGTH_DELIMITED = 0, 2
 
 
-@dataclass(frozen=True)
-class Load:
-    items: int
-    has_images: bool
-
-
-def parse_within_limits(data: bytes, settings: Settings) -> Request:
+def parse_within_limits(data: bytes, limits: Limits) -> Request:
     if len(data) > _ALWAYS_CHEAP_BYTES:
-        _refuse_too_many_fields(data, settings)
+        _refuse_too_many_fields(data, limits)
     return parse_request(data)
 
 
-def check(request: Request, size: int, settings: Settings) -> Load:
-    check_size(size, settings)
-    items, has_images = 0, False
-    for doc in _walk(docs_of(request), settings):
+def check(request: Request, size: int, limits: Limits) -> Load:
+    check_size(size, limits)
+    items = images = 0
+    for doc in _walk(docs_of(request), limits):
         items += 1
-        check_count(items, settings)
-        if len(doc.matches) > settings.max_matches:
+        check_count(items, limits)
+        if len(doc.matches) > limits.max_matches:
             raise error_about(
-                doc, Code.TOO_LARGE, f"it has over {settings.max_matches:,} matches (max_matches)"
+                doc, Code.TOO_LARGE, f"it has over {limits.max_matches:,} matches (max_matches)"
             )
         _check_arrays(doc)
-        has_images = (
-            has_images or doc.WhichOneof("content") in ("blob", "tensor") or bool(doc.uri and not doc.text)
-        )
+        images += tower_of(doc) == "image"
     if not parameter(request, ITEM_ERRORS):
         _refuse_shared_ids(docs_of(request))
-    return Load(items, has_images)
+    return Load(max(1, items), images, size)
 
 
-def check_size(size: int, settings: Settings) -> None:
-    if size > (limit := settings.max_request_bytes):
+def check_size(size: int, limits: Limits) -> None:
+    if size > (limit := limits.max_request_bytes):
         raise ServiceError(Code.TOO_LARGE, f"the request is over {limit:,} bytes (max_request_bytes)")
 
 
-def check_count(docs: int, settings: Settings) -> None:
-    if docs > (limit := settings.max_items):
+def check_count(docs: int, limits: Limits) -> None:
+    if docs > (limit := limits.max_items):
         raise ServiceError(Code.TOO_LARGE, f"the request has over {limit:,} documents (max_items)")
 
 
-def check_level(level: int, settings: Settings) -> None:
-    if level > (limit := settings.max_nesting):
+def check_level(level: int, limits: Limits) -> None:
+    if level > (limit := limits.max_nesting):
         raise ServiceError(Code.TOO_LARGE, f"the request is over {limit} levels deep (max_nesting)")
 
 
-def _walk(docs: Any, settings: Settings, level: int = 1) -> Iterator[Doc]:
+def _walk(docs: Any, limits: Limits, level: int = 1) -> Iterator[Doc]:
     for doc in docs:
-        check_level(level, settings)
+        check_level(level, limits)
         yield doc
         for nested in (doc.chunks, doc.matches):
             if nested:
-                yield from _walk(nested, settings, level + 1)
+                yield from _walk(nested, limits, level + 1)
 
 
 def _check_arrays(doc: Doc) -> None:
@@ -91,9 +84,9 @@ def _refuse_shared_ids(docs: Any) -> None:
         seen.add(doc.id)
 
 
-def _refuse_too_many_fields(data: bytes, settings: Settings) -> None:
+def _refuse_too_many_fields(data: bytes, limits: Limits) -> None:
     """Walk the wire format without building it. What is malformed is left for the parser to refuse."""
-    most_fields = settings.max_items * _FIELDS_PER_ITEM
+    most_fields = limits.max_items * _FIELDS_PER_ITEM
     fields = docs = 0
     spans = [(Request.DESCRIPTOR, 0, len(data))]
     while spans:
@@ -112,7 +105,7 @@ def _refuse_too_many_fields(data: bytes, settings: Settings) -> None:
             else:
                 at += _FIXED_WIDTHS.get(tag & 7, 0)
             fields += 1
-            check_count(docs, settings)
+            check_count(docs, limits)
             if fields > most_fields:
                 raise ServiceError(Code.TOO_LARGE, f"the request has over {most_fields:,} fields (max_items)")
 

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from twinlens.model.spec import Tower
 from twinlens.system import metrics
 from twinlens.system.cpus import tower_threads
+from twinlens.system.fair_queue import Caller, FairQueue
 
 Vector = NDArray[np.float32]
 
@@ -25,6 +25,7 @@ class Encode(Protocol):
 
 @dataclass(eq=False)
 class _Item:
+    encode: Encode
     array: NDArray[Any]
     result: asyncio.Future[Vector]
     arrived: float = field(default_factory=time.monotonic)
@@ -33,23 +34,25 @@ class _Item:
 
 
 class Batcher:
-    """Each tower has its own queue and its own slots, so a text never waits for an image."""
+    """Each tower has its own queue and its own slots, so a text never waits for an image. Callers take turns."""
 
-    def __init__(self, encode: Encode, batch_sizes: Mapping[Tower, int], concurrency: int) -> None:
-        self._encode = encode
+    def __init__(self, batch_sizes: Mapping[Tower, int], concurrency: int) -> None:
         self._batch_sizes = batch_sizes
         self._concurrency = concurrency
-        self._waiting: dict[Tower, deque[_Item]] = {tower: deque() for tower in batch_sizes}
+        self._waiting: dict[Tower, FairQueue[_Item]] = {tower: FairQueue() for tower in batch_sizes}
         self._running: dict[Tower, dict[asyncio.Future[Vector], float]] = {tower: {} for tower in batch_sizes}
         self._threads = {tower: tower_threads(tower, concurrency) for tower in batch_sizes}
 
-    def submit(self, tower: Tower, array: NDArray[Any]) -> asyncio.Future[Vector]:
+    def submit(
+        self, encode: Encode, tower: Tower, caller: Caller, array: NDArray[Any]
+    ) -> asyncio.Future[Vector]:
         """Cancelling the result drops the item, unless it is already on the device."""
         loop = asyncio.get_running_loop()
-        item = _Item(array, loop.create_future())
-        self._waiting[tower].append(item)
+        item = _Item(encode, array, loop.create_future())
+        self._waiting[tower].push(caller, item)
         # Deferred by one turn of the loop, so that the rest of this request joins the batch.
-        loop.call_soon(self._dispatch, tower)
+        if len(self._waiting[tower]) == 1:
+            loop.call_soon(self._dispatch, tower)
         return item.result
 
     @property
@@ -81,7 +84,7 @@ class Batcher:
         metrics.QUEUE_WAIT.labels(tower).observe(now - batch[0].arrived)
         run = asyncio.get_running_loop().run_in_executor(
             self._threads[tower],
-            lambda: self._encode(tower, np.stack([item.array for item in batch]), alone=alone),
+            lambda: batch[0].encode(tower, np.stack([item.array for item in batch]), alone=alone),
         )
         self._running[tower][run] = now
         run.add_done_callback(partial(self._finish, tower, batch))
@@ -99,14 +102,14 @@ class Batcher:
             else:
                 # Each goes again by itself, so that one bad item does not fail its neighbours.
                 item.suspect = True
-                self._waiting[tower].appendleft(item)
+                self._waiting[tower].push((), item)
         self._dispatch(tower)
 
 
-def _take(waiting: deque[_Item], size: int) -> list[_Item]:
+def _take(waiting: FairQueue[_Item], size: int) -> list[_Item]:
     batch: list[_Item] = []
     while waiting and len(batch) < size:
-        item = waiting.popleft()
+        item = waiting.pop()
         if not item.result.done():
             batch.append(item)
             if item.suspect:

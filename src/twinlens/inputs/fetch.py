@@ -1,8 +1,9 @@
 """Downloads images, from the hosts that the operator allows and no others."""
 
 import asyncio
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, urlsplit
 
@@ -12,9 +13,13 @@ from yarl import URL
 from twinlens.wire.errors import Code, ServiceError
 
 MAX_REDIRECTS = 5
+# A host must send this much before room is kept for the rest, so that a silent one holds none.
+_SMALL_BYTES = 1 << 20
 _REDIRECTS = {301, 302, 303, 307, 308}
 _URL_CHARACTERS = "%:/?#[]@!$&'()*+,;="
 _HOST_RULE = re.compile(r"(?P<wildcard>\*\.)?(?P<authority>([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?)")
+
+_MakeRoom = Callable[[int], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,19 @@ class ImageFetcher:
         self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str, make_room: _MakeRoom) -> bytes:
+        """`make_room` is awaited with the most that a large image may hold. That wait is not the host's time."""
+        now = asyncio.get_running_loop().time
+
+        async def untimed(size: int) -> None:
+            left = (timer.when() or 0) - now()
+            timer.reschedule(None)
+            await make_room(size)
+            timer.reschedule(now() + left)
+
         try:
-            async with asyncio.timeout(self._timeout):
-                return await self._follow(url)
+            async with asyncio.timeout(self._timeout) as timer:
+                return await self._follow(url, untimed)
         except TimeoutError:
             raise ServiceError(
                 Code.INVALID, f"the image URL did not finish downloading in {self._timeout:g} s"
@@ -65,12 +79,12 @@ class ImageFetcher:
             await self._session.close()
             self._session = None
 
-    async def _follow(self, address: str) -> bytes:
+    async def _follow(self, address: str, make_room: _MakeRoom) -> bytes:
         url = self._allowed(address, "the image URL")
         for _ in range(MAX_REDIRECTS + 1):
             async with self._open_session().get(url, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    return await self._read(response)
+                    return await self._read(response, make_room)
                 target = url.join(URL(response.headers["Location"], encoded=True))
             url = self._allowed(str(target), "the image URL's redirect")
         raise ServiceError(Code.INVALID, f"the image URL redirects more than {MAX_REDIRECTS} times")
@@ -91,15 +105,18 @@ class ImageFetcher:
             )
         return url
 
-    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+    async def _read(self, response: aiohttp.ClientResponse, make_room: _MakeRoom) -> bytes:
         if response.status != 200:
             raise ServiceError(Code.INVALID, f"the image URL answered with HTTP status {response.status}")
         self._check_size(response.content_length or 0)
-        body = bytearray()
+        declared = None if "Content-Encoding" in response.headers else response.content_length
+        body = io.BytesIO()
         async for chunk in response.content.iter_any():
-            body += chunk
-            self._check_size(len(body))
-        return bytes(body)
+            if body.tell() <= _SMALL_BYTES < body.tell() + len(chunk):
+                await make_room(declared or self._max_bytes)
+            body.write(chunk)
+            self._check_size(body.tell())
+        return body.getvalue()
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
@@ -111,6 +128,8 @@ class ImageFetcher:
         # Made on first use, because a session belongs to the event loop that is running.
         if self._session is None:
             self._session = aiohttp.ClientSession(
+                # The gateway bounds the fetches. A bound here would let a silent host keep others waiting.
+                connector=aiohttp.TCPConnector(limit=0),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers={"Accept-Encoding": "identity", "User-Agent": "twinlens"},
                 timeout=aiohttp.ClientTimeout(),

@@ -5,13 +5,21 @@ An item's `modality` is its tower. Its content becomes a tensor in preprocess an
 """
 
 from collections.abc import Iterator
+from typing import Any
 
+from numpy.typing import NDArray
+
+from twinlens.model.spec import ModelSpec
 from twinlens.system import metrics
-from twinlens.wire.errors import ServiceError
+from twinlens.system.fair_queue import Caller
+from twinlens.wire.arrays import write_array
+from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import docs_of, tag_error
+from twinlens.wire.requests import docs_of, set_tags, tag_error, tags_of
 
 ENVELOPE = "request"
+# In the envelope's tensor, for a document that has nothing to encode and is left as it is.
+NO_ITEM = -1
 
 
 def is_pending(item: Doc) -> bool:
@@ -28,7 +36,37 @@ def drop_content(item: Doc) -> None:
     item.ClearField("uri")
 
 
+def replace_content(item: Doc, field: str, array: NDArray[Any]) -> None:
+    """Record a stage's result for the item, in its `tensor` or its `embedding`."""
+    drop_content(item)
+    write_array(getattr(item, field), array)
+    metrics.ITEMS.labels(item.modality).inc()
+
+
 def fail(item: Doc, error: ServiceError) -> None:
     drop_content(item)
     tag_error(item, error)
     metrics.ERRORS.labels(item.modality or "empty", error.code).inc()
+
+
+def name_model(envelope: Doc, spec: ModelSpec) -> None:
+    """Rank serves every model, and learns from the envelope how this one scores."""
+    if tags_of(envelope).get("fingerprint", spec.fingerprint) != spec.fingerprint:
+        raise ServiceError(Code.SETUP, "preprocess and encode have different models: give both the same one")
+    set_tags(envelope, fingerprint=spec.fingerprint, logit_scale=spec.logit_scale, logit_bias=spec.logit_bias)
+
+
+def name_caller(piece: Request, caller: Caller) -> None:
+    """The stages let callers take turns."""
+    piece.header.request_id = " ".join(map(str, caller))
+
+
+def caller_of(piece: Request) -> Caller:
+    return tuple(piece.header.request_id.split())
+
+
+def tower_of(doc: Doc) -> str:
+    """The tower for a client's document, or "" if it has nothing to encode."""
+    if doc.text:
+        return "text"
+    return "image" if doc.uri or doc.WhichOneof("content") in ("blob", "tensor") else ""

@@ -1,49 +1,68 @@
-"""Carries a request through the stages.
+"""Carries one model's requests through its stages.
 
-Between split and rank its items travel in small pieces, so that stages overlap, all replicas share
+Between split and rank the items travel in small pieces, so that stages overlap, all replicas share
 the work, and only a few decoded images exist at a time.
 """
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections import OrderedDict, defaultdict
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
 
-from twinlens.model.spec import TOWERS, Tower
-from twinlens.pipeline.cloakroom import Cloakroom
-from twinlens.pipeline.items import fail, pending
-from twinlens.runtime.pool import CallLost, Pool
+from twinlens.model.spec import ModelSpec, Tower
+from twinlens.pipeline.failed_documents import FailedDocuments
+from twinlens.pipeline.items import fail, name_caller, name_model, pending
+from twinlens.pipeline.kept_images import KeptImages
+from twinlens.pipeline.link import CallLost, Link, Message, as_request
+from twinlens.pipeline.settings import ModelSettings
 from twinlens.system import metrics
 from twinlens.system.budget import Budget
+from twinlens.system.fair_queue import Caller
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import add_docs, docs_of
+from twinlens.wire.messages import ENCODE, RANK, Doc, Request
+from twinlens.wire.requests import ModelInfo, add_docs, docs_of, write_model_info
+from twinlens.wire.uris import is_data_uri
 
 # Smaller pieces spend more on their hops than they gain in overlap.
 _SMALLEST_PIECE = {"image": 4, "text": 32}
+# Items beyond a full window, for requests that are smaller than a piece.
+_RESERVE = 8
 _LONGEST_CACHED_TEXT = 500
 _WIDEST_SPREAD = 16
-_ATTEMPTS = 4
-_PIECE_ATTEMPTS = 2
+_ATTEMPTS, _PIECE_ATTEMPTS = 4, 2
+_MILLISECOND = 1_000_000
 
-_Send = Callable[[Tower, list[Doc]], Awaitable[None]]
+_Send = Callable[[list[Doc]], Awaitable[None]]
 
 
 class Pipeline:
-    def __init__(self, pools: Sequence[Pool], text_cache: int) -> None:
-        self.pools = pools
-        names = [pool.name for pool in pools]
-        split, rank = names.index("split"), names.index("rank")
-        self._head, self._middle, self._tail = pools[:split], pools[split + 1 : rank], pools[rank + 1 :]
-        self._split, self._rank = pools[split], pools[rank]
-        self.encoders = pools[names.index("encode")]
-        self._lanes = {tower: Budget() for tower in TOWERS}
-        self._quarantine = asyncio.Lock()
-        # A user's stage in the middle must see every item, and may treat a text differently each time.
-        self._text_cache = text_cache if len(self._middle) == 2 else 0
+    def __init__(self, links: Sequence[Link], spec: ModelSpec, settings: ModelSettings) -> None:
+        """`links` are in the Flow's order."""
+        self._spec = spec
+        scoring = spec.logit_scale, spec.logit_bias
+        self.info = ModelInfo(spec.name, spec.fingerprint, spec.dimensions, *scoring, [*settings.towers])
+        roles = [link.role for link in links]
+        split, rank = roles.index("split"), roles.index("rank")
+        self._before, self._between, self._after = links[:split], links[split + 1 : rank], links[rank + 1 :]
+        self._split, self._encode, self._rank = links[split], links[roles.index("encode")], links[rank]
+        # The items between split and rank, by kind. URLs have their own, so that a slow host holds up no file.
+        self._windows: dict[str, Budget] = defaultdict(partial(Budget, reserve=_RESERVE))
+        self._one_suspect = asyncio.Lock()
+        self._numbers = itertools.count()
+        # A user's stage between must see every item, and may treat a text differently each time.
+        self._text_cache = settings.text_cache if all(link.role for link in self._between) else 0
         self._finished_texts: OrderedDict[str, bytes] = OrderedDict()
+
+    @property
+    def endpoints(self) -> set[str]:
+        return {ENCODE, RANK}.union(
+            *(link.endpoints for link in (*self._before, *self._between, *self._after))
+        )
+
+    @property
+    def devices(self) -> list[str]:
+        return [status["device"] for status in self._encode.statuses]
 
     def depth(self, tower: Tower) -> int:
         """How many items in flight keep every device busy.
@@ -51,78 +70,111 @@ class Pipeline:
         That is a round running, a round waiting, and pieces on the way. A slow replica is worth a piece only
         when a fast one's queue would take as long, so an uneven pool needs more of those.
         """
-        pieces = 1 + round(min(self.encoders.spread(tower), _WIDEST_SPREAD))
-        one_round = sum(batch * calls for batch, calls in self._capacities(tower))
+        pieces = 1 + round(min(self._encode.spread(tower), _WIDEST_SPREAD))
+        one_round = sum(each["batch"].get(tower, 0) * each["concurrency"] for each in self._encode.statuses)
         return 2 * one_round + pieces * self._piece_size(tower)
 
-    async def run(self, request: Request, encode_route: Any) -> Request:
-        request, cloakroom = await self._through(self._head, request), Cloakroom()
-        cloakroom.take_images(docs_of(request))
+    async def run(self, request: Request, caller: Caller) -> Request:
+        """The reply, which names the model. `request` is used up."""
+        times, kept = Request(), KeptImages()
+        whole, encoding = times.routes.add(executor="gateway"), times.routes.add(executor="encode")
+        whole.start_time.GetCurrentTime()
+        request = await self._through(self._before, request)
+        kept.take_from(docs_of(request))
         request = await self._through([self._split], request)
-        encode_route.start_time.GetCurrentTime()
-        await self._encode(request, cloakroom)
-        encode_route.end_time.GetCurrentTime()
-        request = await self._through([self._rank], request)
-        cloakroom.return_images(docs_of(request))
-        return await self._through(self._tail, request)
 
-    def _capacities(self, tower: Tower) -> list[tuple[int, int]]:
-        reports = [replica.status for replica in self.encoders.ready if replica.status]
-        return [(report["batch"].get(tower, 0), report["concurrency"]) for report in reports]
+        encoding.start_time.GetCurrentTime()
+        await self._encode_items(request, kept, caller)
+        encoding.end_time.GetCurrentTime()
+
+        if request.header.exec_endpoint == RANK:
+            name_model(docs_of(request)[0], self._spec)
+        request = await self._through([self._rank], request)
+        kept.put_back(docs_of(request))
+        reply = await self._through(self._after, request)
+
+        # Rounded up, since clip_client divides by this time in whole milliseconds.
+        whole.end_time.GetCurrentTime()
+        least = whole.start_time.ToNanoseconds() + _MILLISECOND
+        whole.end_time.FromNanoseconds(max(whole.end_time.ToNanoseconds(), least))
+        reply.ClearField("routes")
+        reply.MergeFrom(times)
+        write_model_info(reply, self.info)
+        return reply
 
     def _piece_size(self, tower: Tower) -> int:
-        return max([_SMALLEST_PIECE[tower], *(batch for batch, _ in self._capacities(tower))])
+        return max([_SMALLEST_PIECE[tower], *(each["batch"].get(tower, 0) for each in self._encode.statuses)])
 
     async def _through(
-        self, pools: Sequence[Pool], request: Request, kind: str = "request", attempts: int = _ATTEMPTS
+        self, links: Sequence[Link], request: Request, kind: str = "request", attempts: int = _ATTEMPTS
     ) -> Request:
-        """Between stages the request stays bytes: nothing here reads it, and its pixels are costly to copy."""
-        if not pools:
-            return request
-        data, items = request.SerializeToString(), max(1, len(docs_of(request)))
-        for pool in pools:
-            data = await pool.call(data, kind, items, attempts)
-        return Request.FromString(data)
+        message: Message = request
+        endpoint, items = request.header.exec_endpoint, max(1, len(docs_of(request)))
+        for link in links:
+            if link.role:
+                message = await link.call(message, kind, items, attempts)
+            elif link.serves(endpoint):
+                message = as_request(message)
+                failed = FailedDocuments(docs_of(message))
+                # An executor may take a request with no documents to mean all of its own.
+                if docs_of(message) or not failed:
+                    message = as_request(await link.call(message, kind, items, attempts))
+                failed.put_back(docs_of(message))
+        return as_request(message)
 
-    async def _encode(self, request: Request, cloakroom: Cloakroom) -> None:
-        send = partial(self._send, request, cloakroom)
-        items = [item for item in pending(request) if not self._recall(item)]
-        by_tower = {tower: [item for item in items if item.modality == tower] for tower in TOWERS}
-        await _all_or_none(self._scatter(send, tower, own) for tower, own in by_tower.items() if own)
+    async def _encode_items(self, request: Request, kept: KeptImages, caller: Caller) -> None:
+        groups: dict[tuple[Tower, str], list[Doc]] = defaultdict(list)
+        for item in pending(request):
+            if not self._recall(item):
+                groups[
+                    item.modality, "url" if item.uri and not is_data_uri(item.uri) else item.modality
+                ].append(item)
+        blank = Request(header=request.header, parameters=request.parameters)
+        name_caller(blank, turn := (*caller, next(self._numbers)))
 
-    async def _scatter(self, send: _Send, tower: Tower, items: list[Doc]) -> None:
-        size, one_at_a_time = self._piece_size(tower), asyncio.Lock()
-        lane = self._lanes[tower]
-
-        async def carry(piece: list[Doc]) -> None:
-            # A request waits in the lane with only one piece, so that small requests get past large ones.
-            with _queued(tower, len(piece)):
-                async with one_at_a_time:
-                    await lane.take(share := len(piece) / self.depth(tower))
+        async def feed(tower: Tower, kind: str, items: list[Doc]) -> None:
+            size, window, waiting = self._piece_size(tower), self._windows[kind], len(items)
+            send, queued = partial(self._send, blank, kept, kind), metrics.QUEUE_DEPTH.labels(tower)
+            queued.inc(waiting)
             try:
-                await self._encode_piece(send, tower, piece)
+                for start in range(0, len(items), size):
+                    piece, window.capacity = items[start : start + size], self.depth(tower)
+                    with metrics.QUEUE_WAIT.labels(tower).time():
+                        hold = await window.take(len(piece), turn, caller if len(items) < size else None)
+                    waiting -= len(piece)
+                    queued.dec(len(piece))
+                    tasks.create_task(self._send_or_isolate(send, piece)).add_done_callback(hold.release)
             finally:
-                lane.give_back(share)
+                queued.dec(waiting)
 
-        await _all_or_none(carry(items[start : start + size]) for start in range(0, len(items), size))
-
-    async def _encode_piece(self, send: _Send, tower: Tower, items: list[Doc]) -> None:
+        # The first failure cancels the rest, and is raised as it is.
         try:
-            await send(tower, items)
-        except CallLost:
-            # An item may be what kills the replicas. Sent one at a time, it takes no others with it.
+            async with asyncio.TaskGroup() as tasks:
+                for (tower, kind), items in groups.items():
+                    tasks.create_task(feed(tower, kind, items))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _send_or_isolate(self, send: _Send, items: list[Doc]) -> None:
+        try:
+            await send(items)
+        except CallLost as lost:
+            if len(items) == 1 and lost.code is Code.TIMEOUT:
+                return fail(items[0], lost)
+            # An item may be what stops the replicas. Sent one at a time, it takes no others with it.
             for item in items:
-                async with self._quarantine:
+                async with self._one_suspect:
                     try:
-                        await send(tower, [item])
+                        await send([item])
                     except CallLost as error:
                         fail(item, ServiceError(Code.INTERNAL, error.message))
 
-    async def _send(self, request: Request, cloakroom: Cloakroom, tower: Tower, items: list[Doc]) -> None:
-        piece = Request(header=request.header, parameters=request.parameters)
+    async def _send(self, blank: Request, kept: KeptImages, kind: str, items: list[Doc]) -> None:
+        piece = Request()
+        piece.CopyFrom(blank)
         add_docs(docs_of(piece), items)
-        cloakroom.return_images(docs_of(piece))
-        finished = docs_of(await self._through(self._middle, piece, tower, _PIECE_ATTEMPTS))
+        kept.put_back(docs_of(piece))
+        finished = docs_of(await self._through(self._between, piece, kind, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
             raise ServiceError(
                 Code.INTERNAL, "an executor between split and rank added, dropped or moved items"
@@ -143,23 +195,3 @@ class Pipeline:
         self._finished_texts.move_to_end(item.text)
         item.ParseFromString(finished)
         return True
-
-
-@contextmanager
-def _queued(tower: Tower, items: int) -> Iterator[None]:
-    metrics.QUEUE_DEPTH.labels(tower).inc(items)
-    try:
-        with metrics.QUEUE_WAIT.labels(tower).time():
-            yield
-    finally:
-        metrics.QUEUE_DEPTH.labels(tower).dec(items)
-
-
-async def _all_or_none(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Run jobs together. The first failure cancels the rest and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for job in jobs:
-                group.create_task(job)
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None

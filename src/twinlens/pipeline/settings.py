@@ -2,9 +2,9 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     SecretStr,
@@ -28,9 +29,12 @@ from twinlens.system.cpus import usable_cpus
 from twinlens.wire.errors import Code, ServiceError
 
 MEBIBYTE = 1 << 20
+DEFAULT_MODEL = "google/siglip2-base-patch16-224"
+
+_Shape = TypeVar("_Shape", bound=BaseModel)
 
 
-def _from_commas(value: Any) -> Any:
+def from_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value
@@ -38,7 +42,7 @@ def _from_commas(value: Any) -> Any:
 
 def _from_pairs(value: Any) -> Any:
     if isinstance(value, str):
-        return dict(pair.partition("=")[::2] for pair in _from_commas(value))
+        return dict(pair.partition("=")[::2] for pair in from_commas(value))
     return value
 
 
@@ -46,54 +50,57 @@ def _default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "twinlens").expanduser()
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_from_commas)]
+Names = Annotated[tuple[str, ...], BeforeValidator(from_commas)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
-class Settings(BaseModel):
+class Part(BaseModel):
+    """The settings that one part of the program needs."""
+
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True
+        frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, defer_build=True
     )
 
-    model: str = "google/siglip2-base-patch16-224"
-    """A hub id, a model name or a local folder."""
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Self:
+        """From the values of all parts."""
+        return validated(cls, values, "bad setting")
+
+
+class ModelSettings(Part):
+    model: str = DEFAULT_MODEL
+    """A hub id, a model name or a local folder. A server takes several, and the first is the default."""
     backend: Annotated[Names, Field(min_length=1)] = ("auto",)
     """One encode replica for each entry, such as openvino:CPU,onnxruntime:cuda:0."""
     precision: Precision | Literal["auto"] = "auto"
     """fp32, bf16, fp16, int8, or auto: the fastest that agrees with fp32."""
     backend_options: Annotated[dict[str, str], BeforeValidator(_from_pairs)] = {}
     """Options of one runtime, as key=value,key=value."""
-    towers: Annotated[tuple[Tower, ...], BeforeValidator(_from_commas), Field(min_length=1)] = TOWERS
+    towers: Annotated[tuple[Tower, ...], BeforeValidator(from_commas), Field(min_length=1)] = TOWERS
     """image or text alone loads one tower and refuses the other kind."""
     resize: Resize | None = None
     """crop or squash, in place of the model's own way. Changes the fingerprint."""
     threads: PositiveInt | None = None
     """Processors to use. By default, all that affinity and cgroup limits allow."""
-    gateways: PositiveInt | None = None
-    """Gateway processes, which share the ports. By default, as many as the devices can keep busy."""
     cache_dir: UserPath = Field(default_factory=_default_cache)
     """Where built models are kept. By default, ~/.cache/twinlens."""
     text_cache: Annotated[int, Field(ge=0)] = 4096
     """How many recent texts keep their vectors."""
+    idle_timeout: NonNegativeFloat | None = None
+    """Seconds without work after which a tower is unloaded until its next call. By default, never."""
 
-    host: str = "127.0.0.1"
-    """The address to listen on. Beyond loopback it needs an API key."""
-    port: Port = 51000
-    """The gRPC port; 0 takes a free one."""
-    http_port: Port = 51001
-    """The HTTP port; 0 takes a free one."""
-    api_key: SecretStr | None = None
-    """The key that clients must send. Prefer the variable: other users can see flags."""
-    no_auth: bool = False
-    """Listen beyond loopback without a key."""
-    tls_cert: UserPath | None = None
-    """A PEM certificate chain, for TLS on both ports."""
-    tls_key: UserPath | None = None
-    """The certificate's PEM private key."""
+    @property
+    def usable_threads(self) -> int:
+        return self.threads or usable_cpus()
+
+    def load_model(self) -> Model:
+        return load_model(self.model, self.cache_dir, resize=self.resize)
+
+
+class Limits(Part):
     allow_hosts: Names = ()
     """Hosts whose image URLs the server may fetch: host, host:port or *.domain."""
-
     max_request_bytes: Annotated[ByteSize, Field(gt=0, le=512 * MEBIBYTE)] = ByteSize(128 * MEBIBYTE)
     """The largest request, and the largest fetched image."""
     max_items: PositiveInt = 16_384
@@ -109,17 +116,34 @@ class Settings(BaseModel):
     max_items_in_flight: PositiveInt = 4096
     """Documents admitted at once, counted apart for requests with and without images."""
     max_bytes_in_flight: Annotated[ByteSize, Field(gt=0)] = ByteSize(64 * MEBIBYTE)
-    """Request bytes admitted at once, counted the same way."""
-
+    """Request bytes admitted at once, counted the same way. Fetched images count against it in preprocess."""
     fetch_timeout: PositiveFloat = 10
     """Seconds allowed for fetching one image URL."""
     stall_timeout: Annotated[float, Field(ge=2)] = 30
-    """Seconds without an answer after which a replica or its device is restarted."""
+    """Seconds without an answer after which a replica, a decoder or a device is restarted."""
+
+
+class ServerSettings(Part):
+    host: str = "127.0.0.1"
+    """The address to listen on. Beyond loopback it needs an API key."""
+    port: Port = 51000
+    """The gRPC port; 0 takes a free one."""
+    http_port: Port = 51001
+    """The HTTP port; 0 takes a free one."""
+    api_key: SecretStr | None = None
+    """The key that clients must send. Prefer the variable: other users can see flags."""
+    no_auth: bool = False
+    """Listen beyond loopback without a key."""
+    tls_cert: UserPath | None = None
+    """A PEM certificate chain, for TLS on both ports."""
+    tls_key: UserPath | None = None
+    """The certificate's PEM private key."""
+    gateways: PositiveInt | None = None
+    """Gateway processes, which share the ports. By default, as many as the devices can keep busy."""
     restart_wait: PositiveFloat = 60
     """Seconds that a request waits for a stage with no live replica."""
     drain_timeout: PositiveFloat = 25
     """Seconds that accepted requests get to finish after SIGTERM."""
-
     stage: str | None = None
     """Run one part of the Flow, as on Kubernetes: gateway, or an executor's name."""
     stage_address: str = "twinlens-{stage}:51000"
@@ -135,33 +159,30 @@ class Settings(BaseModel):
     def key(self) -> str | None:
         return (self.api_key and self.api_key.get_secret_value().strip()) or None
 
-    @property
-    def usable_threads(self) -> int:
-        return self.threads or usable_cpus()
 
-    def load_model(self) -> Model:
-        return load_model(self.model, self.cache_dir, resize=self.resize)
-
-    @classmethod
-    def load(cls, *, flow: Mapping[str, Any] = {}, flags: Mapping[str, Any] = {}) -> Self:
-        """Flags win over variables, and variables over the Flow's YAML."""
-        variables = {name: value for name in cls.model_fields if (value := os.environ.get(variable(name)))}
-        refuse_unknown_keys(flow, list(cls.model_fields), "setting")
-        try:
-            return cls.model_validate({**flow, **variables, **flags})
-        except ValidationError as error:
-            name = error.errors()[0]["loc"][:1]
-            causes = "; ".join(each["msg"] for each in error.errors() if each["loc"][:1] == name)
-            raise ServiceError(
-                Code.SETUP, " ".join(("bad setting", *map(str, name))) + f": {causes}"
-            ) from None
+# What a stage may be given.
+STAGE_FIELDS = ModelSettings.model_fields | Limits.model_fields
+FIELDS = STAGE_FIELDS | ServerSettings.model_fields
 
 
 def variable(name: str) -> str:
     return f"TWINLENS_{name.upper()}"
 
 
-def refuse_unknown_keys(given: Mapping[str, Any], known: list[str], what: str) -> None:
+def from_variables() -> dict[str, str]:
+    return {name: value for name in FIELDS if (value := os.environ.get(variable(name)))}
+
+
+def validated(shape: type[_Shape], values: Any, what: str) -> _Shape:
+    try:
+        return shape.model_validate(values)
+    except ValidationError as error:
+        name = error.errors()[0]["loc"][:1]
+        causes = "; ".join(each["msg"] for each in error.errors() if each["loc"][:1] == name)
+        raise ServiceError(Code.SETUP, " ".join((what, *map(str, name))) + f": {causes}") from None
+
+
+def refuse_unknown_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
     for key in given:
         if key not in known:
             near = difflib.get_close_matches(str(key), known, n=1)

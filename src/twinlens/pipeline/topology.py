@@ -1,156 +1,198 @@
-"""Reads a Flow's YAML into its settings and its line of stages."""
+"""A Flow as data: its models, its stages in order, and each replica's settings."""
 
-import copy
-from argparse import Namespace
-from collections.abc import Mapping
+import itertools
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
-
-import twinlens
-from twinlens.pipeline.settings import Settings, refuse_unknown_keys
+from twinlens.backends import AUTOMATIC, parse_backend
+from twinlens.pipeline.flow_file import GATEWAY, ROLES, Entry, Role, find_flow, read_flow
+from twinlens.pipeline.settings import (
+    DEFAULT_MODEL,
+    STAGE_FIELDS,
+    Limits,
+    ModelSettings,
+    ServerSettings,
+    from_commas,
+    from_variables,
+    refuse_unknown_keys,
+    variable,
+)
 from twinlens.wire.errors import Code, ServiceError
 
-FLOWS = Path(twinlens.__file__).with_name("flows")
-OWN_STAGES = ("split", "preprocess", "encode", "rank")
-GATEWAY = "gateway"
-
-
-class _ExecutorEntry(BaseModel):
-    """The keys of Jina's that a line of stages can honour. Jina itself ignores a key that it does not know."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    name: str
-    uses: str | dict[str, Any]
-    replicas: PositiveInt = 1
-    uses_with: dict[str, Any] = {}
-    uses_metas: dict[str, Any] = {}
-    uses_requests: dict[str, str] = {}
-    py_modules: str | list[str] = []
-    env: dict[str, str | int] = {}
-    workspace: str = ""
+# Each model has stages of its own in these roles. The models share all others.
+MODEL_ROLES = ("preprocess", "encode")
+# Settings that may differ between one model's executors, and the roles that they mean something to.
+_OWN_SETTINGS = {
+    "backend": ["encode"],
+    "precision": ["encode"],
+    "backend_options": ["encode"],
+    "threads": ["preprocess", "encode"],
+}
 
 
 @dataclass(frozen=True)
-class ReplicaPlan:
-    stage: str
-    # Jina's arguments for the executor; `name` is such as "encode/rep-1".
-    args: Namespace
-    # With this replica's own back end and share of the threads.
-    settings: Settings
+class Deployment:
+    """One executor of the Flow, for one model if its role is a model's own."""
+
+    name: str
+    entry: Entry
+    settings: ModelSettings
+
+    @property
+    def role(self) -> Role | None:
+        return self.entry.role
+
+    @property
+    def model(self) -> str | None:
+        return self.settings.model if self.role in MODEL_ROLES else None
+
+    def replicas(self, usual: int = 1) -> list[ModelSettings]:
+        """Each one's settings. `usual` is their number where the YAML gives none."""
+        count = self.entry.replicas or usual
+        if self.role == "encode":
+            count = max(count, len(self.settings.backend))
+        return share_out(self.settings, count, self.role)
 
 
 @dataclass(frozen=True)
 class Topology:
-    settings: Settings
-    stages: dict[str, list[ReplicaPlan]]
-    # The executors as the YAML has them, and the folder that their files are in.
-    entries: list[dict[str, Any]]
+    server: ServerSettings
+    limits: Limits
+    # By name. The first is the default.
+    models: dict[str, ModelSettings]
+    # In the Flow's order.
+    deployments: list[Deployment]
+    # Where the executors' files are.
     folder: Path
 
-    def sized(self, counts: Mapping[str, int]) -> "Topology":
-        """With these numbers of processes, by name, wherever the user has given none."""
-        entries = [{"replicas": counts.get(entry["name"], 1)} | entry for entry in self.entries]
-        settings = self.settings.model_copy(update={"gateways": self.settings.gateways or counts[GATEWAY]})
-        return _lay_out(settings, entries, self.folder)
+    def stages_of(self, model: str) -> list[list[Deployment]]:
+        """What a request for this model passes. Deployments in one role share the work of one stage."""
+        own = (each for each in self.deployments if each.model in (None, model))
+        return [list(group) for _, group in itertools.groupby(own, lambda each: each.role or each.name)]
 
 
 def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
-    """`flow` is a file, or the name of a Flow that ships with twinlens."""
-    path = _find(flow or "cpu")
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise ServiceError(Code.SETUP, f"cannot read {path}: {' '.join(str(error).split())}") from None
-    match config:
-        case {"jtype": "Flow", "executors": list(entries)} if isinstance(config.get("with") or {}, dict):
-            refuse_unknown_keys(config, ["jtype", "version", "with", "executors"], f"key in {path.name}")
-        case _:
+    """Flags win over variables, variables over an executor's own settings, and those over the Flow's `with`."""
+    path = find_flow(flow)
+    shared, entries = read_flow(path)
+    order = [role or "" for role, _ in itertools.groupby(entry.role for entry in entries)]
+    if tuple(filter(None, order)) != ROLES:
+        raise ServiceError(Code.SETUP, f"a Flow needs executors named {', '.join(ROLES)}, in that order")
+    own = {entry.name: _settings_of(entry) for entry in entries}
+    overrides = from_variables() | dict(flags)
+    names = _model_names((shared | overrides).get("model"), entries, own)
+
+    def settings(model: str, entry: Entry | None = None) -> ModelSettings:
+        concerned = (each for each in own.values() if each.get("model", model) == model)
+        agreed = _agreed(concerned, ModelSettings.model_fields.keys() - _OWN_SETTINGS.keys())
+        return ModelSettings.among(
+            shared | agreed | (own[entry.name] if entry else {}) | overrides | {"model": model}
+        )
+
+    deployments = []
+    for entry in entries:
+        models = _models_of(entry, names, entries, own) if entry.role in MODEL_ROLES else names[:1]
+        for model in models:
+            name = entry.name if model == models[0] else f"{entry.name}_{names.index(model) + 1}"
+            deployments.append(Deployment(name, entry, settings(model, entry)))
+    limits = Limits.among(shared | _agreed(own.values(), Limits.model_fields) | overrides)
+    server = ServerSettings.among(shared | overrides)
+    topology = Topology(server, limits, {name: settings(name) for name in names}, deployments, path.parent)
+    _check(topology)
+    return topology
+
+
+def share_out(settings: ModelSettings, count: int, role: Role | None) -> list[ModelSettings]:
+    """Give each replica one back end, and divide the threads among those that use the processor."""
+    backends = [settings.backend[index % len(settings.backend)] for index in range(count)]
+    on_processor = [
+        role != "encode" or name in AUTOMATIC or parse_backend(name).shares_processor for name in backends
+    ]
+    each, spare = divmod(settings.usable_threads, max(1, sum(on_processor)))
+    return [
+        settings.model_copy(
+            update={"backend": (name,), "threads": max(1, each + (shares and place <= spare))}
+        )
+        for name, shares, place in zip(
+            backends, on_processor, itertools.accumulate(on_processor), strict=True
+        )
+    ]
+
+
+def _settings_of(entry: Entry) -> dict[str, Any]:
+    """What the YAML tells one of our executors, as arguments or as variables."""
+    if not entry.role:
+        return {}
+    names = {variable(name): name for name in STAGE_FIELDS}
+    variables = {key: value for key, value in entry.env.items() if key.startswith(variable(""))}
+    refuse_unknown_keys(variables, names, f"variable of executor {entry.name}")
+    # A subclass may have arguments of its own.
+    if entry.own_class:
+        refuse_unknown_keys(entry.arguments, STAGE_FIELDS, f"setting of executor {entry.name}")
+    given = {names[key]: value for key, value in variables.items()}
+    given |= {key: value for key, value in entry.arguments.items() if key in STAGE_FIELDS}
+    for key in given.keys() & _OWN_SETTINGS:
+        if entry.role not in _OWN_SETTINGS[key] or entry.external:
+            raise ServiceError(Code.SETUP, f"{key} would have no effect on executor {entry.name}")
+    if not isinstance(given.get("model", ""), str):
+        raise ServiceError(
+            Code.SETUP, f"executor {entry.name} takes one model: list several under the Flow's `with`"
+        )
+    return given
+
+
+def _agreed(given: Iterable[dict[str, Any]], keys: Iterable[str]) -> dict[str, Any]:
+    """A setting that several stages must share may be given to any of them."""
+    agreed: dict[str, Any] = {}
+    for settings, key in itertools.product(given, keys):
+        if key in settings and agreed.setdefault(key, settings[key]) != settings[key]:
             raise ServiceError(
-                Code.SETUP, f"{path} is not a Flow: it needs `jtype: Flow` and a list of `executors`"
+                Code.SETUP, f"two executors disagree on {key}, which must be the same for both"
             )
-    settings = Settings.load(flow=config.get("with") or {}, flags=flags)
-    _check_executors(entries)
-
-    encode = next(entry for entry in entries if entry["name"] == "encode")
-    encode["replicas"] = max(encode.get("replicas", 1), len(settings.backend))
-    if settings.stage is not None:
-        refuse_unknown_keys({settings.stage: None}, [GATEWAY, *(entry["name"] for entry in entries)], "stage")
-    return _lay_out(settings, entries, path.parent)
+    return agreed
 
 
-def _lay_out(settings: Settings, entries: list[Any], folder: Path) -> Topology:
-    stages = {name: _plan(name, pods, settings) for name, pods in _jina_pods(entries, folder).items()}
-    return Topology(settings, stages, entries, folder)
-
-
-def _find(flow: str) -> Path:
-    shipped = {name: path for path in sorted(FLOWS.glob("*.yml")) for name in (path.stem, path.name)}
-    if Path(flow).is_file():
-        return Path(flow).absolute()
-    if flow in shipped:
-        return shipped[flow]
-    names = ", ".join(name for name in shipped if "." not in name)
-    raise ServiceError(Code.SETUP, f"no Flow file {flow}; those that ship with twinlens are {names}")
-
-
-def _check_executors(entries: list[Any]) -> None:
-    for number, entry in enumerate(entries, 1):
-        if isinstance(entry, dict):
-            refuse_unknown_keys(entry, list(_ExecutorEntry.model_fields), f"key in executor {number}")
-        try:
-            _ExecutorEntry.model_validate(entry)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = "".join(f", {key}" for key in first["loc"][:1])
-            raise ServiceError(Code.SETUP, f"executor {number}{where}: {first['msg']}") from None
-        name, uses = entry["name"], entry["uses"]
-        if not name.isidentifier() or name in (GATEWAY, *(other["name"] for other in entries[: number - 1])):
+def _model_names(listed: Any, entries: list[Entry], own: dict[str, dict[str, Any]]) -> list[str]:
+    """Those of the `model` setting or, without it, those that the executors name."""
+    named = {entry.name: own[entry.name]["model"] for entry in entries if "model" in own[entry.name]}
+    if listed is None:
+        first, *others = (entry.name for entry in entries if entry.role == "encode")
+        default = named.get(first) or next(
+            (named[name] for name in named if name not in others), DEFAULT_MODEL
+        )
+        return list(dict.fromkeys([default, *named.values()]))
+    # A folder's name may hold a comma.
+    is_one = not isinstance(listed, list) and (os.path.isdir(str(listed)) or "," not in str(listed))  # noqa: PTH112
+    names = list(dict.fromkeys(map(str, [listed] if is_one else from_commas(listed) or [""])))
+    for executor, model in named.items():
+        if model not in names:
             raise ServiceError(
-                Code.SETUP, f"executor {number} needs a name of its own, in letters, digits and _"
+                Code.SETUP, f"executor {executor} is for {model}, which the model setting does not list"
             )
-        if isinstance(uses, str) and "://" in uses:
-            raise ServiceError(Code.SETUP, f"executor {name} must be a local class or file, not {uses}")
-        if name in OWN_STAGES and "uses_with" in entry:
-            raise ServiceError(
-                Code.SETUP, f"executor {name} takes no uses_with: put settings under the Flow's `with`"
-            )
-    if tuple(entry["name"] for entry in entries if entry["name"] in OWN_STAGES) != OWN_STAGES:
-        raise ServiceError(Code.SETUP, f"a Flow needs executors named {', '.join(OWN_STAGES)}, in that order")
+    return names
 
 
-def _jina_pods(entries: list[Any], folder: Path) -> dict[str, list[Namespace]]:
-    """Let Jina lay the Flow out. Its own `start` is not used: it asks outside hosts for this machine's address."""
-    import twinlens.runtime.quiet_jina  # noqa: F401, I001  (imports Jina without its side effects)
-    from jina import Flow, helper
-
-    # The keys have been checked. To look for unknown ones, Jina would spend 0.6 s building its whole command line.
-    helper.warn_unknown_args = lambda unknown_args: None
-    config = {"jtype": "Flow", "executors": copy.deepcopy(entries)}
-    flow = Flow.load_config(config, extra_search_paths=[str(folder)])
-    return {name: copy.deepcopy(deployment.pod_args["pods"][0]) for name, deployment in flow}
+def _models_of(
+    entry: Entry, names: list[str], entries: list[Entry], own: dict[str, dict[str, Any]]
+) -> list[str]:
+    """An executor that names no model serves those that have no executor of their own, or else the default."""
+    if "model" in own[entry.name]:
+        return [own[entry.name]["model"]]
+    taken = [own[other.name].get("model") for other in entries if other.role == entry.role]
+    return [name for name in names if name not in taken] or names[:1]
 
 
-def _plan(stage: str, pods: list[Namespace], settings: Settings) -> list[ReplicaPlan]:
-    if settings.stage:
-        # Kubernetes makes the replicas, and gives each its own processors.
-        pods = pods[:1]
-    backends = [settings.backend[index % len(settings.backend)] for index in range(len(pods))]
-    sharers = sum(map(_runs_on_cpu, backends)) if stage == "encode" else len(pods)
-    each, spare = divmod(settings.usable_threads, max(1, sharers))
-    plans = []
-    for pod, backend in zip(pods, backends, strict=True):
-        extra = spare > 0 and (stage != "encode" or _runs_on_cpu(backend))
-        spare -= extra
-        own = settings.model_copy(update={"backend": (backend,), "threads": max(1, each + extra)})
-        plans.append(ReplicaPlan(stage, pod, own))
-    return plans
-
-
-def _runs_on_cpu(backend: str) -> bool:
-    runtime, _, device = backend.lower().partition(":")
-    return device.startswith("cpu") or (not device and runtime not in ("armnn", "rknn"))
+def _check(topology: Topology) -> None:
+    names = [each.name for each in topology.deployments]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ServiceError(
+            Code.SETUP, f"rename executor {repeated[0]}: a further model's stage has that name"
+        )
+    for model, role in itertools.product(topology.models, MODEL_ROLES):
+        if not any(each.model == model and each.role == role for each in topology.deployments):
+            raise ServiceError(Code.SETUP, f"no {role} executor is for {model}")
+    if topology.server.stage is not None:
+        refuse_unknown_keys([topology.server.stage], [GATEWAY, *names], "stage")

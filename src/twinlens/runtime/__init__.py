@@ -1,1 +1,1 @@
-"""Runs a Jina Flow. Every use of Jina's private classes is in this package."""
+"""Runs a Flow as processes: its replicas, the pools that reach them, and their supervisor."""

@@ -1,21 +1,26 @@
 """Runs a Flow, or one stage of it, from the first download to the last drained request."""
 
 import gc
+import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 from twinlens.backends import BackendSpec
-from twinlens.executors.encode import choose_for
-from twinlens.pipeline.settings import Settings
-from twinlens.pipeline.topology import GATEWAY, Topology
+from twinlens.model import Model
+from twinlens.pipeline.flow_file import GATEWAY
+from twinlens.pipeline.settings import ModelSettings, ServerSettings
+from twinlens.pipeline.stages.encode import choose_for
+from twinlens.pipeline.topology import Deployment, Topology, share_out
 from twinlens.runtime.child import Server, serve
 from twinlens.runtime.ports import is_loopback, join_address, reserve
+from twinlens.runtime.report import Report, ServedModel
 from twinlens.runtime.sizing import process_counts
 from twinlens.runtime.supervisor import Child, Interrupted, Supervisor
-from twinlens.runtime.worker import Worker
+from twinlens.runtime.worker import ReplicaPlan, Worker
 from twinlens.system.allocator import keep_buffers_on_the_heap
 from twinlens.system.logs import log
 from twinlens.wire.errors import Code, ServiceError
@@ -23,54 +28,80 @@ from twinlens.wire.errors import Code, ServiceError
 _LOOPBACK = "127.0.0.1"
 
 
-@dataclass(frozen=True)
-class Report:
-    # None for a stage that runs without the gateway.
-    model: str | None
-    fingerprint: str | None
-    devices: list[str]
-    grpc: str
-    http: str
-    pids: dict[str, int]
+class GatewayPlan(NamedTuple):
+    name: str
+    models: Mapping[str, Model]
+    # Of each deployment, by its name. Every address of a host is a replica.
+    targets: Mapping[str, list[str]]
+    # The private address of every gateway, by its name, if there are several.
+    gateways: Mapping[str, str]
 
 
-def prepare(topology: Topology) -> list[BackendSpec]:
-    """Download and build the model, and choose each device's precision, one at a time so that timings hold."""
-    settings = topology.settings
-    model = settings.load_model()
-    encoders = topology.stages["encode"] if settings.stage in (None, "encode") else []
-    return [choose_for(model, plan.settings).backend for plan in encoders]
+MakeGateway = Callable[[Topology, GatewayPlan], Server]
 
 
-def run(topology: Topology, on_ready: Callable[[Report], None], lifeline: int | None = None) -> None:
-    settings = topology.settings
+def prepare(topology: Topology, supervisor: Supervisor) -> tuple[dict[str, Model], list[BackendSpec]]:
+    """Download and build the models, and choose each device's precision, one at a time so that timings hold."""
+
+    def run_for(deployment: Deployment, job: Callable[[], Any]) -> Any:
+        def with_its_variables() -> Any:
+            os.environ.update(deployment.entry.env)
+            return job()
+
+        return supervisor.run_once("prepare", with_its_variables)
+
+    models: dict[str, Model] = {}
+    backends = []
+    # Encode comes first, since its variables may be what a download needs.
+    for each in sorted(topology.deployments, key=lambda each: each.role != "encode"):
+        if each.model and topology.server.stage in (None, GATEWAY, each.name):
+            if each.model not in models:
+                models[each.model] = run_for(each, each.settings.load_model)
+            if each.role == "encode" and topology.server.stage != GATEWAY:
+                for settings in _replicas(topology, each, 1):
+                    backends.append(run_for(each, partial(choose_for, models[each.model], settings)).backend)
+    return models, backends
+
+
+def run(
+    topology: Topology,
+    make_gateway: MakeGateway,
+    on_ready: Callable[[Report], None],
+    lifeline: int | None = None,
+) -> None:
+    server, cores = topology.server, next(iter(topology.models.values())).usable_threads
     with ExitStack() as held:
 
-        def hold(host: str, port: int) -> int:
+        def hold(host: str = _LOOPBACK, port: int = 0) -> int:
             holder = held.enter_context(reserve(host, port))
-            if not (is_loopback(holder) or settings.key or settings.no_auth):
+            if not (is_loopback(holder) or server.key or server.no_auth):
                 raise ServiceError(
                     Code.SETUP, f"listening on {host} needs TWINLENS_API_KEY, or else --no-auth"
                 )
             return holder.getsockname()[1]
 
-        _check_certificate(settings)
-        ports = {
-            "port": hold(settings.host, settings.port),
-            "http_port": hold(settings.host, settings.http_port),
-        }
+        _check_certificate(server)
+        ports = {"port": hold(server.host, server.port), "http_port": hold(server.host, server.http_port)}
+        topology = replace(topology, server=server.model_copy(update=ports))
 
-        keep_buffers_on_the_heap(settings.usable_threads)
-        supervisor = held.enter_context(Supervisor(settings.stall_timeout, settings.drain_timeout, lifeline))
+        keep_buffers_on_the_heap(cores)
+        supervisor = held.enter_context(
+            Supervisor(topology.limits.stall_timeout, server.drain_timeout, lifeline)
+        )
         # An interruption while starting, or a second one while draining, ends everything at once.
         with suppress(Interrupted):
-            backends = supervisor.run_once("prepare", partial(prepare, topology))
-            topology = topology.sized(process_counts(settings.usable_threads, backends))
-            gateways, workers = _children(topology, ports, hold)
+            models, backends = prepare(topology, supervisor)
+            counts = process_counts(cores, backends)
+            plans = _replica_plans(topology, models, counts, hold)
+            workers = [Child(plan.name, partial(serve, partial(Worker, topology, plan))) for plan in plans]
+            gateways = [
+                Child(plan.name, partial(serve, partial(make_gateway, topology, plan)))
+                for plan in _gateway_plans(topology, models, plans, server.gateways or counts[GATEWAY], hold)
+            ]
             # The collector's bookkeeping would otherwise copy the shared imports into every child.
             gc.freeze()
             supervisor.start([*workers, *gateways])
-            on_ready(_report(settings.model_copy(update=ports), [*gateways, *workers]))
+            on_ready(_report(topology, models, plans, [*gateways, *workers]))
             with suppress(Interrupted):
                 supervisor.keep_alive()
             if lifeline is None:
@@ -79,73 +110,85 @@ def run(topology: Topology, on_ready: Callable[[Report], None], lifeline: int | 
             supervisor.stop(workers)
 
 
-def _children(
-    topology: Topology, ports: dict[str, int], hold: Callable[[str, int], int]
-) -> tuple[list[Child], list[Child]]:
-    settings = topology.settings.model_copy(update=ports)
-    if settings.stage == GATEWAY:
-        # A stage's name is a host name there, and those cannot hold an underscore.
-        apart = {
-            name: [settings.stage_address.format(stage=name.replace("_", "-").lower())]
-            for name in topology.stages
-        }
-        return _gateways(settings, apart, hold), []
-    if settings.stage:
-        (plan,) = topology.stages[settings.stage]
-        plan = replace(plan, settings=plan.settings.model_copy(update=ports))
-        return [], [_child(plan.args.name, partial(Worker, plan, settings.host, settings.port))]
-
-    workers = []
-    addresses: dict[str, list[str]] = {name: [] for name in topology.stages}
-    for name, plans in topology.stages.items():
-        for plan in plans:
-            port = hold(_LOOPBACK, 0)
-            addresses[name].append(join_address(_LOOPBACK, port))
-            workers.append(_child(plan.args.name, partial(Worker, plan, _LOOPBACK, port)))
-    return _gateways(settings, addresses, hold), workers
+def _replicas(topology: Topology, deployment: Deployment, usual: int) -> list[ModelSettings]:
+    """The settings of those that run here. A stage that runs alone is one replica, with all the processors."""
+    if stage := topology.server.stage:
+        return share_out(deployment.settings, 1, deployment.role) if stage == deployment.name else []
+    return [] if deployment.entry.external else deployment.replicas(usual)
 
 
-def _gateways(
-    settings: Settings, stages: dict[str, list[str]], hold: Callable[[str, int], int]
-) -> list[Child]:
-    count = settings.gateways or 1
+def _replica_plans(
+    topology: Topology, models: dict[str, Model], counts: dict[str, int], hold: Callable[[], int]
+) -> list[ReplicaPlan]:
+    server, plans = topology.server, []
+    for each in topology.deployments:
+        for index, settings in enumerate(_replicas(topology, each, counts.get(each.role or "", 1))):
+            address = (server.host, server.port) if server.stage else (_LOOPBACK, hold())
+            plans.append(
+                ReplicaPlan(
+                    f"{each.name}/rep-{index}", each, settings, models.get(each.model or ""), *address
+                )
+            )
+    return plans
+
+
+def _gateway_plans(
+    topology: Topology,
+    models: dict[str, Model],
+    replicas: list[ReplicaPlan],
+    count: int,
+    hold: Callable[[], int],
+) -> list[GatewayPlan]:
+    server = topology.server
+    if server.stage not in (None, GATEWAY):
+        return []
+
+    def targets(deployment: Deployment) -> list[str]:
+        if server.stage and not deployment.entry.external:
+            # A stage's name is a host name there, and those cannot hold an underscore.
+            return [server.stage_address.format(stage=deployment.name.replace("_", "-").lower())]
+        here = [(plan.host, plan.port) for plan in replicas if plan.deployment is deployment]
+        return [join_address(*address) for address in here or deployment.entry.addresses]
+
     names = [f"{GATEWAY}/rep-{index}" for index in range(count)] if count > 1 else []
-    private = {name: join_address(_LOOPBACK, hold(_LOOPBACK, 0)) for name in names}
-    return [_child(name, partial(_gateway, name, settings, stages, private)) for name in names or [GATEWAY]]
+    private = {name: join_address(_LOOPBACK, hold()) for name in names}
+    by_name = {each.name: targets(each) for each in topology.deployments}
+    return [GatewayPlan(name, models, by_name, private) for name in names or [GATEWAY]]
 
 
-def _child(name: str, make_server: Callable[[], Server]) -> Child:
-    return Child(name, partial(serve, make_server))
-
-
-def _gateway(name: str, settings: Settings, stages: dict[str, list[str]], gateways: dict[str, str]) -> Server:
-    # Imported after the fork, so that only the gateway carries the web framework.
-    from twinlens.gateway.server import Gateway
-
-    return Gateway(name, settings, stages, gateways)
-
-
-def _check_certificate(settings: Settings) -> None:
-    if settings.tls_cert:
+def _check_certificate(server: ServerSettings) -> None:
+    if server.tls_cert:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                settings.tls_cert, settings.tls_key, lambda: ""
+                server.tls_cert, server.tls_key, lambda: ""
             )
         except OSError as error:
-            files = f"{settings.tls_cert} and {settings.tls_key}"
+            files = f"{server.tls_cert} and {server.tls_key}"
             raise ServiceError(
                 Code.SETUP, f"cannot use {files} as a certificate and its key: {error}"
             ) from None
 
 
-def _report(settings: Settings, children: list[Child]) -> Report:
-    reports = [child.report or {} for child in children]
-    secure = "s" if settings.tls_cert and settings.stage in (None, GATEWAY) else ""
+def _report(
+    topology: Topology, models: dict[str, Model], plans: list[ReplicaPlan], children: list[Child]
+) -> Report:
+    server, reports = topology.server, {child.name: child.report or {} for child in children}
+
+    def served(name: str) -> ServedModel:
+        own = [
+            reports[plan.name]
+            for plan in plans
+            if (plan.deployment.model, plan.deployment.role) == (name, "encode")
+        ]
+        return ServedModel(name, models[name].spec.fingerprint, [report["device"] for report in own])
+
+    secure = "s" if server.tls_cert and server.stage in (None, GATEWAY) else ""
     return Report(
-        model=reports[0].get("model"),
-        fingerprint=reports[0].get("fingerprint"),
-        devices=[report["device"] for report in reports if "device" in report],
-        grpc=f"grpc{secure}://{join_address(settings.host, settings.port)}",
-        http=f"http{secure}://{join_address(settings.host, settings.http_port)}",
+        models=[served(name) for name in topology.models if name in models],
+        passed_over=[
+            *dict.fromkeys(line for each in reports.values() for line in each.get("passed_over", ()))
+        ],
+        grpc=f"grpc{secure}://{join_address(server.host, server.port)}",
+        http=f"http{secure}://{join_address(server.host, server.http_port)}",
         pids={child.name: child.process.pid for child in children if child.process and child.process.pid},
     )

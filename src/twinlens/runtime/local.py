@@ -1,4 +1,4 @@
-"""A private server for the length of a `with` block, for commands that are given no `--server`."""
+"""A private server for the length of a `with` block, as tests and benchmarks need."""
 
 import json
 import socket
@@ -9,19 +9,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
+from twinlens.runtime.report import Report, ServedModel
 from twinlens.wire.errors import Code, ServiceError
 
 
 @dataclass(frozen=True)
-class LocalServer:
+class LocalServer(Report):
     process: "subprocess.Popen[bytes]"
-    grpc: str
-    http: str
-    model: str | None
-    fingerprint: str | None
-    devices: list[str]
-    # Of each process as first started, by names such as "encode/rep-0".
-    pids: dict[str, int]
+
+    @property
+    def devices(self) -> list[str]:
+        return [device for model in self.models for device in model.devices]
 
 
 @contextmanager
@@ -48,4 +46,5 @@ def local_server(
         report = json.loads(reports.readline() or '{"error": "the server did not start"}')
         if "error" in report:
             raise ServiceError(Code.SETUP, report["error"])
-        yield LocalServer(process, **report)
+        report["models"] = [ServedModel(*each) for each in report["models"]]
+        yield LocalServer(**report, process=process)

@@ -5,7 +5,10 @@ import ipaddress
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+from twinlens.pipeline.flow_file import Role
+from twinlens.pipeline.link import CallLost, Message
 from twinlens.runtime.ports import join_address
 from twinlens.runtime.replica import Metadata, Replica
 from twinlens.system import metrics
@@ -14,16 +17,17 @@ from twinlens.wire.errors import Code, ServiceError
 _LOOKUP_SECONDS = 1.0
 
 
-class CallLost(ServiceError):
-    """Every replica that took the call stopped while it had it, perhaps because of it."""
-
-
 class Pool:
-    def __init__(self, name: str, targets: Sequence[str], metadata: Metadata, restart_wait: float) -> None:
+    """A `Link` to replicas that are reached by gRPC."""
+
+    def __init__(
+        self, name: str, role: Role | None, targets: Sequence[str], metadata: Metadata, restart_wait: float
+    ) -> None:
         """Each target is host:port, and each address of the host is a replica."""
-        self.name = name
+        self.name, self.role = name, role
         # Those that a user's executor adds. They are remembered while it restarts.
         self.endpoints: set[str] = set()
+        self._serves_all = True
         self._targets = targets
         self._metadata = metadata
         self._restart_wait = restart_wait
@@ -36,16 +40,18 @@ class Pool:
         return [replica for replica in self._replicas.values() if replica.status is not None]
 
     @property
-    def complete(self) -> bool:
-        return len(self.ready) >= len(self._targets)
+    def statuses(self) -> list[dict[str, Any]]:
+        return [replica.status for replica in self._replicas.values() if replica.status is not None]
 
     @property
     def problem(self) -> str:
         cause = next((replica.problem for replica in self._replicas.values()), "none was found")
         return f"no {self.name} replica is ready: {cause}"
 
+    def serves(self, endpoint: str) -> bool:
+        return self._serves_all or endpoint in self.endpoints
+
     def spread(self, kind: str) -> float:
-        """How many times slower the slowest replica is than the fastest."""
         timings = [seconds for replica in self.ready if (seconds := replica.seconds_per_item(kind))]
         return max(timings) / min(timings) if timings else 1.0
 
@@ -59,15 +65,19 @@ class Pool:
                 raise ServiceError(Code.UNAVAILABLE, self.problem) from None
         return self.ready
 
-    async def call(self, request: bytes, kind: str, items: int, attempts: int) -> bytes:
+    async def call(self, message: Message, kind: str, items: int, attempts: int) -> bytes:
+        request = message if isinstance(message, bytes) else message.SerializeToString()
         while True:
             replica = _soonest(await self.wait_ready(), kind, items)
             try:
                 return await replica.call(request, kind, items)
             except ServiceError as error:
-                if error.code is not Code.UNAVAILABLE:
+                if error.code not in (Code.UNAVAILABLE, Code.TIMEOUT):
                     raise
                 replica.set_down(error.message)
+                # Sent again, it would hang another replica for as long.
+                if error.code is Code.TIMEOUT:
+                    raise CallLost(error.code, error.message) from None
                 metrics.RETRIES.labels(self.name).inc()
                 attempts -= 1
                 if not attempts:
@@ -81,7 +91,9 @@ class Pool:
 
     def _changed(self) -> None:
         metrics.READY_REPLICAS.labels(self.name).set(len(self.ready))
-        self.endpoints.update(*(replica.status["endpoints"] for replica in self.ready if replica.status))
+        for status in self.statuses:
+            self.endpoints.update(status.get("endpoints", ()))
+            self._serves_all = status.get("serves_all", True)
         if self.ready:
             self._has_ready.set()
         else:
@@ -92,7 +104,9 @@ class Pool:
             found = [address for target in self._targets for address in await _addresses(target)]
             for address in found:
                 if address not in self._replicas:
-                    self._replicas[address] = Replica(self.name, address, self._metadata, self._changed)
+                    self._replicas[address] = Replica(
+                        self.role or self.name, address, self._metadata, self._changed
+                    )
             # Only the replica's own silence removes it, so that a failed look-up costs nothing.
             for address, replica in list(self._replicas.items()):
                 if address not in found and replica.status is None and not replica.items_in_flight:

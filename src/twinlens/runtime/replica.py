@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
-from twinlens.runtime.lines import Lines
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD
+from twinlens.runtime.streams import Streams
 from twinlens.system.logs import log
 from twinlens.wire.messages import UNARY_METHOD
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
@@ -49,7 +49,7 @@ class Replica:
         self._on_change = on_change
         self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
         self._channel = open_channel(address)
-        self._lines = Lines(partial(self._channel.stream_stream(UNARY_METHOD), metadata=metadata))
+        self._streams = Streams(partial(self._channel.stream_stream(UNARY_METHOD), metadata=metadata))
         self._watcher = asyncio.create_task(self._watch())
 
     def seconds_per_item(self, kind: str) -> float | None:
@@ -60,7 +60,7 @@ class Replica:
         self.items_in_flight += items
         queued, started = self.items_in_flight, time.monotonic()
         try:
-            reply = await self._lines.call(request)
+            reply = await self._streams.call(request)
         finally:
             self.items_in_flight -= items
         now = time.monotonic()
@@ -76,12 +76,12 @@ class Replica:
         if self.status is not None:
             log.warning("%s at %s takes no work: %s", self._stage, self.address, problem)
         self.status, self.problem = None, problem
-        self._lines.keep(False)
+        self._streams.keep(False)
         self._on_change()
 
     async def close(self) -> None:
         self._watcher.cancel()
-        self._lines.abandon()
+        self._streams.abandon()
         await self._channel.close()
 
     async def _watch(self) -> None:
@@ -91,17 +91,17 @@ class Replica:
                 while report := await asyncio.wait_for(reports.read(), _SILENCE_SECONDS):
                     status = json.loads(report)
                     # A cluster can give a departed pod's address to another stage while DNS still lists it.
-                    if status["name"].partition("/")[0] != self._stage:
+                    if status["stage"] != self._stage:
                         self.set_down(f"its address now belongs to {status['name']}")
                         continue
                     self.status = status
-                    self._lines.keep(True)
+                    self._streams.keep(True)
                     self._on_change()
                 # It finishes the calls that it has.
                 self.set_down("it is shutting down")
             except TimeoutError:
                 self.set_down("it has stopped answering")
-                self._lines.abandon()
+                self._streams.abandon()
             except grpc.aio.AioRpcError as failure:
                 self.set_down(from_rpc_error(failure).message)
             await asyncio.sleep(_RECONNECT_SECONDS)

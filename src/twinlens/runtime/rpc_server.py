@@ -76,7 +76,8 @@ class RpcServer(grpc.GenericRpcHandler, health_pb2_grpc.HealthServicer):
                 check_key(self._key, metadata(context, "authorization"))
                 await handler(context)
             except Exception as raised:
-                if context.done():
+                # gRPC's own errors mean that the caller has gone.
+                if context.done() or isinstance(raised, grpc.aio.BaseError):
                     return
                 error = as_service_error(raised, self._name)
                 metrics.ERRORS.labels("request", error.code).inc()

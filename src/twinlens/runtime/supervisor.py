@@ -18,8 +18,6 @@ from twinlens.system.logs import log
 from twinlens.wire.errors import Code, ServiceError
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 20.0
-# A process that lived this long starts its back-off afresh.
-_SETTLED_SECONDS = 30.0
 # Loading a large model is slow, and sends no heartbeats.
 _LONGEST_RESTART_SECONDS = 600.0
 
@@ -38,7 +36,6 @@ class Child:
     pipe: Connection | None = None
     report: dict[str, Any] | None = None
     failure: str | None = None
-    started: float = 0.0
     kill_at: float | None = None
     restart_at: float = 0.0
     backoff: float = _FIRST_BACKOFF
@@ -91,7 +88,8 @@ class Supervisor:
         """Runs until interrupted."""
         while True:
             for child in self._poll(on_sigterm=self._ask_to_stop):
-                if time.monotonic() - child.started > _SETTLED_SECONDS:
+                # Only failures to start are spaced out. If crashes were, one caller's files could keep it down.
+                if child.report:
                     child.backoff = _FIRST_BACKOFF
                 cause = child.failure or "it was asked to"
                 log.warning("%s stopped (%s); restarting it in %g s", child.name, cause, child.backoff)
@@ -116,7 +114,6 @@ class Supervisor:
         child.process.start()
         its_end.close()
         child.report = child.failure = child.kill_at = None
-        child.started = time.monotonic()
         if child not in self._children:
             self._children.append(child)
 

@@ -1,27 +1,19 @@
-"""A replica's process: one Jina executor behind a gRPC server.
-
-Jina's own server is not used. It unpickles `docs_bytes`, sends tracebacks to the caller, hands out
-environment variables, reads snapshot files on request, always reports itself healthy, and drops calls on shutdown.
-"""
+"""A replica's process: one stage behind a gRPC server."""
 
 import asyncio
 import json
-import logging
 import os
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
-from aiohttp import web
-from jina.serve.runtimes.worker.request_handling import WorkerRequestHandler
-from jina.types.request.data import DataRequest
-from prometheus_client import CONTENT_TYPE_LATEST
 
-from twinlens.executors import Stage
-from twinlens.executors.base import current_settings
-from twinlens.pipeline.topology import ReplicaPlan
+from twinlens.model import Model
+from twinlens.pipeline.settings import ModelSettings
+from twinlens.pipeline.stages import build_stage
+from twinlens.pipeline.topology import Deployment, Topology
 from twinlens.runtime.auth import check_key, stage_key
+from twinlens.runtime.deadline import Deadline
 from twinlens.runtime.ports import join_address, listen_on
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD, RpcServer, metadata, write_metrics
 from twinlens.system import metrics
@@ -30,64 +22,86 @@ from twinlens.wire.messages import FINGERPRINT_KEY, UNARY_METHOD
 from twinlens.wire.requests import parse_request
 
 _REPORT_SECONDS = 1.0
-# Beyond the request itself, whose texts split's reply holds twice: an item's vector, notes and scores.
+_TICK_SECONDS = 0.5
+# Beyond the request itself, whose texts split's reply holds twice: an item's vector, tags and scores.
 _BYTES_PER_ITEM = 16 * 1024
 
 
+class ReplicaPlan(NamedTuple):
+    # Such as "encode/rep-1".
+    name: str
+    deployment: Deployment
+    # With this replica's own back end and share of the threads.
+    settings: ModelSettings
+    # Found once, at the start, so that a restarted replica has the same whatever became of its checkpoint.
+    model: Model | None
+    host: str
+    port: int
+
+
 class Worker:
-    def __init__(self, plan: ReplicaPlan, host: str, port: int) -> None:
-        self._settings = settings = plan.settings
-        self._name = plan.args.name
+    def __init__(self, topology: Topology, plan: ReplicaPlan) -> None:
+        self._server_settings, limits, entry = topology.server, topology.limits, plan.deployment.entry
+        self._name, self._address = plan.name, join_address(plan.host, plan.port)
         self._stopping = asyncio.Event()
-        self._metrics_site: web.AppRunner | None = None
+        self._metrics_site: Any = None
 
-        os.environ.update({name: str(value) for name, value in (plan.args.env or {}).items()})
-        current_settings.set(settings)
-        # The supervisor reports a failure to load, in one line.
-        silent = logging.Logger(self._name, logging.CRITICAL + 1)
-        self._handler = WorkerRequestHandler(plan.args, silent, deployment_name=plan.stage)
-        # Jina makes this folder for snapshots, and never removes it.
-        Path(self._handler._snapshot_parent_directory).rmdir()
-        executor = self._handler._executor
-        self._stage = executor if isinstance(executor, Stage) else None
-        endpoints = [name for name in executor.requests if name.startswith("/") and name != "/default"]
-        self._status = {
-            "name": self._name,
-            "endpoints": endpoints,
-            **(self._stage.status() if self._stage else {}),
-        }
+        os.environ.update(entry.env)
+        # Our own stages run without Jina, which would add a second to each start.
+        if entry.role:
+            self._stage = build_stage(entry.role, plan.settings, limits, plan.model)
+            self._process = self._stage.process
+            if not entry.own_class or entry.py_modules:
+                from twinlens.runtime.jina_executor import load_subclass
 
-        largest = 2 * settings.max_request_bytes + settings.max_items * _BYTES_PER_ITEM
-        self._address = join_address(host, port)
+                self._process = load_subclass(entry, topology.folder, plan.name, self._stage).process
+        else:
+            from twinlens.runtime.jina_executor import UsersExecutor
+
+            self._stage = UsersExecutor(entry, topology.folder, plan.name, entry.replicas or 1)
+            self._process = self._stage.process
+        self._status = {"name": plan.name, "stage": entry.role or entry.name, **self._stage.status()}
+        self._deadline = Deadline(
+            entry.name,
+            limits.stall_timeout,
+            lambda: self._stage.is_working,
+            can_cancel=entry.role is not None,
+        )
+
+        largest = 2 * limits.max_request_bytes + limits.max_items * _BYTES_PER_ITEM
         self._server = RpcServer(
-            plan.stage,
-            {UNARY_METHOD: self._process, WATCH_METHOD: self._watch, METRICS_METHOD: write_metrics},
-            key=stage_key(settings.key),
+            entry.name,
+            {UNARY_METHOD: self._answer_each, WATCH_METHOD: self._watch, METRICS_METHOD: write_metrics},
+            key=stage_key(topology.server.key),
             ready=self._is_ready,
             options={"grpc.max_receive_message_length": min(largest, 2**31 - 1)},
         )
 
     async def start(self) -> None:
         await self._server.start(self._address)
-        if self._settings.stage:
+        self._ticker = asyncio.create_task(self._tick())
+        if self._server_settings.stage:
             await self._serve_metrics()
 
     def report(self) -> dict[str, Any]:
         return self._status
 
     def fault(self) -> str | None:
-        return self._stage.fault() if self._stage else None
+        return self._stage.fault() or self._deadline.fault
 
     async def stop(self) -> None:
         self._stopping.set()
-        await self._server.drain(self._settings.drain_timeout)
+        await self._server.drain(self._server_settings.drain_timeout)
         if self._metrics_site:
             await self._metrics_site.cleanup()
-        if self._stage:
-            await self._stage.aclose()
-        await self._handler.close()
+        await self._stage.close()
 
-    async def _process(self, context: Any) -> None:
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._deadline.tick(_TICK_SECONDS)
+
+    async def _answer_each(self, context: Any) -> None:
         """The gateway keeps the stream open for its next request."""
         while await self._answer_next(context):
             pass
@@ -99,10 +113,7 @@ class Worker:
         del data
         self._check_fingerprint(context)
         with metrics.STAGE_SECONDS.time():
-            if self._stage:
-                await self._stage.process(request)
-            else:
-                request = (await self._handler.handle([DataRequest(request.SerializeToString())])).proto
+            await self._deadline.run(self._process(request))
         await context.write(request.SerializeToString())
         return True
 
@@ -117,27 +128,27 @@ class Worker:
         return not self._stopping.is_set() and self.fault() is None
 
     def _check_fingerprint(self, context: Any) -> None:
-        asked = metadata(context, FINGERPRINT_KEY)
-        if self._stage and asked != (own := self._stage.model.spec.fingerprint):
-            raise ServiceError(
-                Code.UNAVAILABLE, f"its model's fingerprint is {own}, and the gateway's is {asked}"
-            )
+        asked, spec = metadata(context, FINGERPRINT_KEY), self._stage.spec
+        if spec and asked != spec.fingerprint:
+            message = f"its model's fingerprint is {spec.fingerprint}, and the gateway's is {asked}"
+            raise ServiceError(Code.UNAVAILABLE, message)
 
     async def _serve_metrics(self) -> None:
         """A stage that runs alone is scraped directly."""
+        from aiohttp import web
+
+        settings = self._server_settings
 
         async def page(request: web.Request) -> web.Response:
             try:
-                check_key(self._settings.key, request.headers.get("authorization"))
+                check_key(settings.key, request.headers.get("authorization"))
             except ServiceError as error:
                 return web.Response(text=error.message, status=error.status.http)
             body = metrics.page({self._name: metrics.snapshot()})
-            return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+            return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
         app = web.Application()
         app.router.add_get("/metrics", page)
         self._metrics_site = web.AppRunner(app, access_log=None)
         await self._metrics_site.setup()
-        await web.SockSite(
-            self._metrics_site, listen_on(self._settings.host, self._settings.http_port)
-        ).start()
+        await web.SockSite(self._metrics_site, listen_on(settings.host, settings.http_port)).start()

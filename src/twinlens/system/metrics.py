@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from prometheus_client import (
+    CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Counter,
     Gauge,
@@ -15,7 +16,7 @@ from prometheus_client import (
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-disable_created_metrics()
+CONTENT_TYPE = CONTENT_TYPE_LATEST
 _registry = CollectorRegistry()
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -40,6 +41,8 @@ RETRIES = Counter("twinlens_retries", "Calls lost with a replica and sent again"
 
 
 def watch_this_process() -> None:
+    """For our own processes only: it changes the library's settings."""
+    disable_created_metrics()
     ProcessCollector(registry=_registry)
 
 

@@ -41,7 +41,7 @@ def test_every_form_of_item_gives_the_reference_vector(embed, tiny_siglip2, opti
 
 
 def test_a_string_that_only_resembles_an_image_is_text(embed, tiny_siglip2):
-    texts = ["data: the new oil, they say", "https://example.invalid/cat.jpg", "abcd"]
+    texts = ["data: the new oil, they say", "a logo for node.js", "abcd"]
     np.testing.assert_allclose(vectors(embed(texts)), reference(tiny_siglip2, texts), atol=1e-4)
 
 

@@ -8,16 +8,19 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 
 import httpx
+import numpy as np
 import openai
 import pytest
 from starlette.requests import Request
 
 from tests.fixtures.servers import eventually, png
 from tests.gateway.http.executors import HOLD
-from tests.gateway.http.support import KEY, b64, refusal
+from tests.gateway.http.support import KEY, b64, data_uri, refusal
+from twinlens.gateway.admission import Admission
+from twinlens.gateway.connections import Connections
 from twinlens.gateway.http import bodies
 from twinlens.gateway.http.replies import error_reply
-from twinlens.pipeline.settings import Settings
+from twinlens.pipeline.settings import Limits
 from twinlens.wire.errors import Code, ServiceError
 
 A_CAT = {"input": "a cat"}
@@ -42,7 +45,7 @@ def filled(server, client):
             held.enter_context(
                 posting(server, [f"Authorization: {KEY}", f"Content-Length: {len(body)}"], body)
             )
-        eventually(lambda: admitted(client) > 0.8)
+        eventually(lambda: admitted(client) > 0.7)
         yield
 
 
@@ -206,35 +209,62 @@ def queue_of(*chunks):
     return queue
 
 
-def test_a_large_body_waits_unread_until_a_stalled_one_is_dropped(monkeypatch):
-    monkeypatch.setattr(bodies, "_PATIENCE_SECONDS", 0.2)
-    intake = bodies.Intake(Settings(max_request_bytes=200_000, max_bytes_in_flight=100_000))
-    start, finished = b" " * 70_000, []
+def read(request):
+    async def run():
+        with ExitStack() as held:
+            return await bodies.read_body(
+                request, Limits(), Admission(Limits(), Connections([])), ("", 0), held
+            )
 
-    async def read(name, *chunks):
-        try:
-            async with intake.read(arriving(queue_of(*chunks), {})):
-                finished.append(name)
-        except ServiceError as error:
-            finished.append((name, error.status.http))
+    return asyncio.run(run())
 
-    async def all_three():
-        await asyncio.gather(
-            read("stalled", start), read("large", start, b"{}", b""), read("small", b"{}", b"")
-        )
 
-    asyncio.run(all_three())
-    assert finished == ["small", ("stalled", 408), "large"]
+def test_a_stalled_body_is_dropped(monkeypatch):
+    monkeypatch.setattr(bodies, "_PATIENCE_SECONDS", 0.05)
+    with pytest.raises(ServiceError) as caught:
+        read(arriving(queue_of(b" " * 70_000), {b"content-length": b"80000"}))
+    assert caught.value.status.http == 408
 
 
 def test_an_upload_needs_no_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    data = bytes(3 << 20)
+    data = bytes(9 << 20)
     form = httpx.Request("POST", "http://localhost", files={"query": ("big.png", data)})
-    request = arriving(queue_of(form.read(), b""), {b"content-type": form.headers["content-type"].encode()})
+    headers = {b"content-type": form.headers["content-type"].encode(), b"transfer-encoding": b"chunked"}
+    request = arriving(queue_of(form.read(), b""), headers)
+    assert read(request).fields == {"query": bodies.Upload("big.png", data)}
 
-    async def read():
-        async with bodies.Intake(Settings()).read(request) as body:
-            return body.fields
 
-    assert asyncio.run(read()) == {"query": bodies.Upload("big.png", data)}
+def test_deeply_nested_tags_are_refused_without_a_traceback(web, server):
+    log = server.log
+    body = '{"data": [{"text": "a", "tags": %s1%s}]}' % ('{"a":' * 900, "}" * 900)  # noqa: UP031
+    assert "tags" in refusal(web.post("/post", content=body), 400)
+    assert server.log == log
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/post"])
+def test_a_long_reply_is_sent_in_chunks_and_is_whole(web, client, path):
+    texts = [f"text {number % 7}" for number in range(1000)]
+    reply = web.post(
+        path, json={"input": texts} if "v1" in path else {"data": [{"text": text} for text in texts]}
+    )
+    assert reply.headers["transfer-encoding"] == "chunked"
+    np.testing.assert_allclose(
+        [each["embedding"] for each in reply.json()["data"]], client.encode(texts), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "item",
+    ["https://h.test/x.jpg?w=640", "/data/x.jpg", b64(png(1)), f"file: a.jpg\n\n{data_uri(1)}"],
+    ids=["url", "path", "base64", "llamaindex"],
+)
+def test_the_name_of_a_picture_is_not_taken_for_words(web, item):
+    for path, body in {
+        "/v1/embeddings": {"input": [item]},
+        "/v2/rerank": {"query": "a", "documents": [item]},
+        "/rank": {"query": item, "candidates": ["a"]},
+    }.items():
+        message = refusal(web.post(path, json=body), 400)
+        assert '{"image": ...}' in message and '{"text": ...}' in message
+    assert web.post("/v1/embeddings", json={"input": [{"text": item}, "node.js"]}).status_code == 200

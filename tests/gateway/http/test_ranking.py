@@ -48,14 +48,31 @@ def test_a_score_does_not_depend_on_the_other_documents(sdk, server):
         reply = sdk.rerank(model=server.model, query="a dog", documents=documents)
         return {documents[result.index]: result.relevance_score for result in reply.results}
 
-    mixed = [data_uri(1), "a cat", data_uri(2), "a dog"]
-    together = scores(mixed)
+    photos = [data_uri(1), data_uri(2), data_uri(3)]
+    together = scores(photos)
     assert list(together.values()) == sorted(together.values(), reverse=True)
-    assert together == pytest.approx({each: scores([each])[each] for each in mixed}, abs=1e-4)
+    assert together == pytest.approx({each: scores([each])[each] for each in photos}, abs=1e-4)
+
+
+def test_images_and_texts_are_not_sorted_together(web):
+    mixed = ["quarterly tax form", {"image": b64(png(1))}]
+    matches = [{"text": "quarterly tax form"}, {"blob": b64(png(1))}]
+    for path, body in {
+        "/v1/rerank": {"query": "a dog", "documents": mixed},
+        "/v2/rerank": {"query": "a dog", "documents": mixed},
+        "/rank": {"query": "a dog", "candidates": mixed},
+        "/post": {"data": [{"text": "a dog", "matches": matches}], "execEndpoint": "/rank"},
+    }.items():
+        assert "mix images and texts" in refusal(web.post(path, json=body), 400)
+
+
+def test_two_of_a_kind_have_no_sigmoid(web):
+    [result] = web.post("/rank", json={"query": "a dog", "candidates": ["a cat"]}).json()["results"]
+    assert result["sigmoid"] is None
 
 
 def test_v1_returns_the_top_documents(server, web):
-    documents = ["a cat", {"text": "a dog"}, {"image": b64(png(1))}]
+    documents = ["a cat", {"text": "a dog"}]
     sdk = cohere.Client(api_key="unused", base_url=server.http)
     [best] = sdk.rerank(query="a dog", documents=documents, top_n=1).results
     assert (best.index, best.document.text, best.relevance_score) == (1, "a dog", pytest.approx(1))

@@ -1,29 +1,29 @@
-"""Which path leads where."""
+"""The application: each dialect's routes, the probes and the pages."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.applications import Starlette
+from fastapi import APIRouter, FastAPI
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
 
 from twinlens import probes
-from twinlens.gateway.http import embeddings, openapi, post, ranking
-from twinlens.gateway.http.bodies import Body, Intake
+from twinlens.gateway.http import embeddings, post, ranking
 from twinlens.gateway.http.gate import Gate
-from twinlens.gateway.http.replies import RETRY_SOON, Refusal, json_reply
+from twinlens.gateway.http.replies import RETRY_SOON, Refusal
+from twinlens.gateway.http.routes import TheService
 from twinlens.gateway.service import Service
+from twinlens.system import metrics
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import RANK
 
+_DESCRIPTION = (
+    'An Item is a string, {"text": string} or {"image": string}. A bare string is a text, unless it is a data URI; '
+    "one that names a picture is refused. An image is a data URI, base64, or a URL on a host that the server allows. "
+    "If the server has a key, send it as Authorization: Bearer KEY."
+)
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -32,76 +32,63 @@ _MEDIA_TYPES = {
     ".svg": "image/svg+xml",
     ".jpg": "image/jpeg",
 }
+_NO_KEY: dict[str, Any] = {"security": []}
+
+_operations = APIRouter(default_response_class=PlainTextResponse)
 
 
-def create_app(service: Service) -> Starlette:
-    intake = Intake(service.settings)
+@_operations.get("/metrics", summary="Prometheus metrics of every replica")
+async def metrics_page(service: TheService) -> Response:
+    return Response(await service.metrics_page(), media_type=metrics.CONTENT_TYPE)
 
-    def posted(path: str, answer: Callable[[Service, Body], Coroutine[Any, Any, Any]]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            async with intake.read(request) as body:
-                return json_reply(await _while_connected(request, answer(service, body)))
 
-        return Route(path, endpoint, methods=["POST"])
+@_operations.get(
+    "/readyz", summary="200 while every stage has a live replica, or else 503", openapi_extra=_NO_KEY
+)
+async def readyz(service: TheService) -> Response:
+    return (
+        PlainTextResponse(problem, 503, RETRY_SOON)
+        if (problem := service.problem)
+        else PlainTextResponse("ok")
+    )
 
-    async def models(_: Request) -> Response:
-        return json_reply(embeddings.ModelList(data=[embeddings.served_model(service)]))
 
-    async def model(request: Request) -> Response:
-        service.check_model_name(request.path_params["model"])
-        return json_reply(embeddings.served_model(service))
+@_operations.get("/livez", summary="200 while the gateway runs", openapi_extra=_NO_KEY)
+async def livez() -> Response:
+    return PlainTextResponse("ok")
 
-    async def metrics(_: Request) -> Response:
-        return Response(await service.metrics_page(), media_type=CONTENT_TYPE_LATEST)
 
-    async def readyz(_: Request) -> Response:
-        if problem := service.problem:
-            return PlainTextResponse(problem, 503, RETRY_SOON)
-        return PlainTextResponse("ok")
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        from importlib.metadata import version
 
-    guarded = [
-        posted("/v1/embeddings", embeddings.embed),
-        posted("/v1/rerank", partial(ranking.rerank, return_documents=True)),
-        posted("/v2/rerank", partial(ranking.rerank, return_documents=False)),
-        posted("/rank", _rank),
-        posted("/post", post.post),
-        Route("/v1/models", models),
-        Route("/v1/models/{model:path}", model),
-        Route("/metrics", metrics),
-    ]
-    public = [
-        Route("/readyz", readyz),
-        Route("/livez", _always(PlainTextResponse("ok"))),
-        Route("/openapi.json", _always(json_reply(openapi.describe()))),
-        *_files(),
-    ]
-    app = Starlette(
-        routes=[*guarded, *public],
-        middleware=[Middleware(Gate, service, frozenset(route.path for route in public))],
+        self.version = version("twinlens")
+        described: dict[str, Any] = super().openapi() | {"security": [{"key": []}]}
+        described["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return described
+
+
+def create_app(service: Service) -> FastAPI:
+    routers = embeddings.posted, ranking.posted, post.posted, embeddings.models, _operations
+    routes: list[Any] = [route for router in routers for route in router.routes]
+    app = _App(
+        routes=routes,
+        title="twinlens",
+        description=_DESCRIPTION,
+        # FastAPI's own pages load their scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        separate_input_output_schemas=False,
         exception_handlers={HTTPException: _no_route},
     )
-    app.router.redirect_slashes = False
+    app.state.service = service
+    public = {"/openapi.json", *(route.path for route in routes if route.openapi_extra == _NO_KEY)}
+    for path, response in _files().items():
+        app.add_route(path, _always(response), include_in_schema=False)
+        public.add(path)
+    app.add_middleware(Gate, service, frozenset(public))
     return app
-
-
-async def _rank(service: Service, body: Body) -> Any:
-    """Jina's client reads /openapi.json, and sends its own form to any path that is named like its endpoint."""
-    if "data" in body.fields:
-        return await post.post(service, body, default_endpoint=RANK)
-    return await ranking.rank(service, body)
-
-
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Any]) -> Any:
-    # Once the body is read, the only message left to receive is that the client has gone.
-    answer, gone = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            raise ClientDisconnect
-        return answer.result()
-    finally:
-        answer.cancel()
-        gone.cancel()
 
 
 async def _no_route(_: Request, error: Any) -> Response:
@@ -111,17 +98,17 @@ async def _no_route(_: Request, error: Any) -> Response:
     raise ServiceError(Code.NOT_FOUND, "no such route: /docs lists them")
 
 
-def _files() -> list[Route]:
+def _files() -> dict[str, Response]:
     static = {
         _PAGES.get(file.name, f"/static/{file.name}"): file
         for file in files(__package__).joinpath("static").iterdir()
     }
     samples = {f"/static/samples/{photo.name}": photo for photo in probes.PHOTOS}
-    return [
-        Route(path, _always(Response(file.read_bytes(), media_type=media_type)))
+    return {
+        path: Response(file.read_bytes(), media_type=media_type)
         for path, file in (static | samples).items()
         if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-    ]
+    }
 
 
 def _always(response: Response) -> Callable[[Request], Awaitable[Response]]:

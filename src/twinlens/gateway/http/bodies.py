@@ -3,8 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,14 +14,16 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
+from twinlens.gateway.admission import Admission, Transfer
+from twinlens.gateway.connections import Peer
 from twinlens.gateway.guard import check_size
 from twinlens.gateway.http.replies import Refusal
-from twinlens.pipeline.settings import Settings
-from twinlens.system.budget import Budget
+from twinlens.pipeline.settings import Limits
 from twinlens.wire.errors import Code, ServiceError
 
 # The HTTP server buffers this much for each connection anyway, so a search phrase never waits for room.
 _SMALL_BYTES = 64 * 1024
+_PHOTO_BYTES = 8 << 20
 # A body holds its room while it arrives, so it may not stall or trickle.
 _PATIENCE_SECONDS = 30.0
 _SLOWEST_BYTES_PER_SECOND = 8 * 1024
@@ -55,54 +57,45 @@ class Body:
             raise ServiceError(Code.INVALID, f"{first['loc'][0]}: {first['msg']}") from None
 
 
-class Intake:
-    """Bounds the bodies in memory. One that finds no room stays unread in the network until there is some."""
+async def read_body(
+    request: Request, limits: Limits, admission: Admission, peer: Peer, held: ExitStack
+) -> Body:
+    """Its room is kept until `held` closes."""
+    headers = request.headers
+    declared = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+    check_size(declared or 0, limits)
+    data, chunks = bytearray(), request.stream()
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._room = Budget()
-        # As much on its way in as the service admits.
-        self._capacity = 2 * settings.max_bytes_in_flight
-
-    @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[Body]:
-        with ExitStack() as held:
-            yield await self._parse(request.headers, await self._receive(request, held))
-
-    async def _receive(self, request: Request, held: ExitStack) -> bytearray:
-        most = int(request.headers.get("content-length", self._settings.max_request_bytes))
-        if "transfer-encoding" in request.headers:
-            most = self._settings.max_request_bytes
-        check_size(most, self._settings)
-        data, chunks = bytearray(), request.stream()
-        if not await self._fill(data, chunks, _SMALL_BYTES):
-            await self._room.take(share := most / self._capacity)
-            held.callback(self._room.give_back, share)
-            await self._fill(data, chunks, most)
-        return data
-
-    async def _fill(self, data: bytearray, chunks: AsyncIterator[bytes], limit: int) -> bool:
-        """Read until there are over `limit` bytes. True if the body ended first."""
+    async def read_past(size: int, transfer: Transfer | None = None) -> bool:
+        """False if the body ends first."""
         now = asyncio.get_running_loop().time
-        deadline = now() + _PATIENCE_SECONDS
         try:
-            async with asyncio.timeout_at(deadline) as timer:
-                async for chunk in chunks:
-                    data += chunk
-                    check_size(len(data), self._settings)
-                    if len(data) > limit:
+            async with asyncio.timeout(_PATIENCE_SECONDS) as timer:
+                while len(data) <= size:
+                    if (chunk := await anext(chunks, None)) is None:
                         return False
+                    data.extend(chunk)
+                    check_size(len(data), limits)
                     earned = len(chunk) / _SLOWEST_BYTES_PER_SECOND
-                    timer.reschedule(deadline := min(deadline + earned, now() + _PATIENCE_SECONDS))
+                    timer.reschedule(min((timer.when() or 0) + earned, now() + _PATIENCE_SECONDS))
+                    if transfer:
+                        transfer.done = len(data) / size
         except TimeoutError:
             raise Refusal(408, Code.TIMEOUT, "the body arrived too slowly", {"Connection": "close"}) from None
         return True
 
-    async def _parse(self, headers: Headers, data: bytearray) -> Body:
-        # Anything else is taken for JSON, which `curl -d` sends under another name.
-        if headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            return Body(await _parse_form(headers, data, self._settings.max_items), len(data))
-        return Body(_parse_json(data, self._settings.max_items * _VALUES_PER_ITEM), len(data))
+    if await read_past(_SMALL_BYTES):
+        # A body of unknown length is taken for a photo. If it is more, it cannot wait: it would hold room meanwhile.
+        for step, size in enumerate([declared] if declared else [_PHOTO_BYTES, limits.max_request_bytes]):
+            held.enter_context(await admission.room_for_upload(size, peer, waits=not step))
+            with admission.transfer(peer, is_upload=True) as transfer:
+                if not await read_past(size, transfer):
+                    break
+
+    # Anything else is taken for JSON, which `curl -d` sends under another name.
+    if headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return Body(await _parse_form(headers, data, limits.max_items), len(data))
+    return Body(_parse_json(data, limits.max_items * _VALUES_PER_ITEM), len(data))
 
 
 def _parse_json(data: bytearray, most_values: int) -> dict[str, Any]:

@@ -1,17 +1,22 @@
 """OpenAI's embeddings and models, with Jina's and Infinity's ways to send images."""
 
 import base64
-from typing import Literal
+import itertools
+from typing import Any, Literal
 
-from twinlens.gateway.http.bodies import Body
-from twinlens.gateway.http.items import Items, ModelRequest, raise_if_failed, start_request, to_docs
+from starlette.requests import Request
+
+from twinlens.gateway.http.items import Items, ModelRequest, raise_if_failed, to_docs
 from twinlens.gateway.http.replies import Shape
-from twinlens.gateway.service import Service
+from twinlens.gateway.http.routes import Call, TheService, example, new_router
 from twinlens.model.spec import Tower
+from twinlens.pipeline.pipeline import Pipeline
 from twinlens.wire.arrays import read_array
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import ENCODE
+from twinlens.wire.messages import ENCODE, Doc
 from twinlens.wire.requests import add_docs, docs_of, read_results, was_cut
+
+posted, models = new_router(posted=True), new_router()
 
 
 class EmbeddingsRequest(ModelRequest):
@@ -20,7 +25,7 @@ class EmbeddingsRequest(ModelRequest):
     encoding_format: Literal["float", "base64"] | None = None
     """base64 gives little-endian float32, at a quarter of the size. The default is float."""
     modality: Tower | None = None
-    """What the bare strings are. By default a data URI is an image, and all else is text."""
+    """What the bare strings are. By default a data URI is an image, and a phrase is a text."""
     dimensions: int | None = None
     """Any but the model's own is refused."""
 
@@ -65,29 +70,49 @@ class ModelList(Shape):
     data: list[ServedModel]
 
 
-def served_model(service: Service) -> ServedModel:
-    info = service.info
-    return ServedModel(
-        id=info.model, fingerprint=info.fingerprint, dimensions=info.dimensions, devices=service.devices
-    )
+@models.get("/v1/models", summary="The served models, in OpenAI's format. The first is the default")
+async def list_models(service: TheService) -> ModelList:
+    return ModelList(data=[*map(_described, service.pipelines.values())])
 
 
-async def embed(service: Service, body: Body) -> EmbeddingsReply:
-    asked, info = body.to(EmbeddingsRequest), service.info
-    request = start_request(service, ENCODE, asked)
+@models.get("/v1/models/{model:path}", summary="A served model, by name")
+async def get_model(model: str, service: TheService, request: Request) -> ServedModel:
+    described = _described(service.pipeline(model))
+    request.scope["served"]["fingerprint"] = described.fingerprint
+    return described
+
+
+@posted.post(
+    "/v1/embeddings",
+    summary="Vectors for texts and images, in OpenAI's format",
+    openapi_extra=example({"input": ["a cat", "a dog"]}),
+)
+async def embed(asked: EmbeddingsRequest, call: Call) -> EmbeddingsReply:
+    info, request = call.service.pipeline(asked.model).info, asked.start(ENCODE)
     if asked.dimensions not in (None, info.dimensions):
         raise ServiceError(Code.INVALID, f"dimensions: this model's vectors have {info.dimensions}")
-    add_docs(docs_of(request), to_docs(service, asked.input, "input", asked.modality))
-    reply = await service.call(request, body.size)
-
-    data = []
-    for index, doc in enumerate(docs_of(reply)):
+    add_docs(docs_of(request), to_docs(asked.input, "input", call.service.limits, asked.modality))
+    reply = await call.answer(call.check(request))
+    for doc in docs_of(reply):
         raise_if_failed(doc)
+
+    def embedding(index: int, doc: Doc) -> Embedding:
         vector = read_array(doc.embedding)
         written = (
             base64.b64encode(vector.data).decode() if asked.encoding_format == "base64" else vector.tolist()
         )
-        data.append(Embedding(index=index, embedding=written, truncated=was_cut(doc)))
+        return Embedding.model_construct(index=index, embedding=written, truncated=was_cut(doc))
+
     tokens = int(read_results(reply)["tokens"])
+    data: Any = itertools.starmap(embedding, enumerate(docs_of(reply)))
     usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
-    return EmbeddingsReply(model=info.model, fingerprint=info.fingerprint, data=data, usage=usage)
+    return EmbeddingsReply.model_construct(
+        model=info.model, fingerprint=info.fingerprint, data=data, usage=usage
+    )
+
+
+def _described(pipeline: Pipeline) -> ServedModel:
+    info = pipeline.info
+    return ServedModel(
+        id=info.model, fingerprint=info.fingerprint, dimensions=info.dimensions, devices=pipeline.devices
+    )

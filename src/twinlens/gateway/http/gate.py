@@ -33,17 +33,20 @@ class Gate:
         # With neither a key nor no_auth, the launcher has made sure that the host is a loopback one.
         self._local_only = not self._key and (not settings.no_auth or _is_loopback(self._own_name))
         self._headers = [(name.encode(), value.encode()) for name, value in _BROWSER_RULES.items()]
-        self._fingerprint = (FINGERPRINT_KEY.encode(), service.info.fingerprint.encode())
+        self._default_fingerprint = service.pipeline(None).info.fingerprint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        extra = self._headers
-        public = scope["path"] in self._public_paths
+        public, has_started = scope["path"] in self._public_paths, False
 
         async def send_with_headers(message: Message) -> None:
+            nonlocal has_started
             if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message["headers"], *extra]}
+                has_started, message = True, {**message, "headers": [*message["headers"], *self._headers]}
+                if fingerprint := scope["served"].get("fingerprint"):
+                    message["headers"].append((FINGERPRINT_KEY.encode(), fingerprint.encode()))
             await send(message)
 
+        scope["served"] = {}
         try:
             headers = Headers(scope=scope)
             if self._local_only:
@@ -51,7 +54,8 @@ class Gate:
             if not public:
                 _refuse_other_origins(headers)
                 check_key(self._key, headers.get("authorization"))
-                extra = [*extra, self._fingerprint]
+                # A route replaces it when it finds that another model is meant.
+                scope["served"]["fingerprint"] = self._default_fingerprint
             await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
@@ -59,7 +63,8 @@ class Gate:
             error = as_service_error(raised, "gateway")
             if not public:
                 metrics.ERRORS.labels("request", error.code).inc()
-            await error_reply(error)(scope, receive, send_with_headers)
+            if not has_started:
+                await error_reply(error)(scope, receive, send_with_headers)
 
     def _refuse_foreign_host(self, headers: Headers) -> None:
         """A web page can point its own name at 127.0.0.1, and then counts as the same origin."""

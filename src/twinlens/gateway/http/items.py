@@ -1,6 +1,5 @@
 """Texts and images as HTTP clients write them, turned into documents."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, WithJsonSchema
@@ -8,15 +7,12 @@ from pydantic import BeforeValidator, WithJsonSchema
 from twinlens.gateway.guard import check_count
 from twinlens.gateway.http.bodies import Upload
 from twinlens.gateway.http.replies import Shape
-from twinlens.gateway.service import Service
-from twinlens.inputs.uris import decode_data_uri, is_data_uri
 from twinlens.model.spec import Tower
-from twinlens.wire.errors import Code, ServiceError
+from twinlens.pipeline.settings import Limits
+from twinlens.wire.errors import ServiceError
+from twinlens.wire.items import read_item, well_formed
 from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import DROP_IMAGE_CONTENT, ITEM_ERRORS, error_of, new_request
-
-# Browsers label a HEIC file application/octet-stream, and a sentence may begin with "data:".
-_IMAGE_URI = re.compile(r"data:(image/|[^\s,]{0,200};base64,)", re.IGNORECASE)
 
 _ITEM_SCHEMA = {
     "title": "Item",
@@ -37,61 +33,29 @@ Items = Annotated[
 
 class ModelRequest(Shape):
     model: str | None = None
-    """May be left out. Any but the served model is refused."""
+    """One of the served models. By default, the first."""
+
+    def start(self, endpoint: str) -> Request:
+        """A request whose reply carries each bad item's error on the item, and no images."""
+        endpoint = f"{endpoint}/{well_formed(self.model)}" if self.model else endpoint
+        return new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
 
 
-def start_request(service: Service, endpoint: str, asked: ModelRequest) -> Request:
-    """A request whose reply carries each bad item's error on the item, and no images."""
-    if asked.model:
-        service.check_model_name(asked.model)
-    return new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
-
-
-def to_docs(service: Service, items: list[Any], field: str, modality: Tower | None = None) -> list[Doc]:
+def to_docs(items: list[Any], field: str, limits: Limits, modality: Tower | None = None) -> list[Doc]:
     """Each document's id is its place in the request, such as `input[3]`."""
-    check_count(len(items), service.settings)
+    check_count(len(items), limits)
     return [to_doc(item, f"{field}[{index}]", modality) for index, item in enumerate(items)]
 
 
 def to_doc(item: Any, place: str, modality: Tower | None = None) -> Doc:
-    """`modality` says what a bare string is. Without it, a data URI is an image and all else is text."""
-    match item:
-        case str() if modality == "image" or (modality is None and _IMAGE_URI.match(item)):
-            return _image(item, place)
-        case str():
-            return Doc(id=place, text=well_formed(item))
-        case Upload():
-            return Doc(id=place, blob=item.data)
-        case {"text": str(text)} if item.get("image") is None:
-            return Doc(id=place, text=well_formed(text))
-        case {"image": str(source)} if item.get("text") is None:
-            return _image(source, place)
-        case int() | [int(), *_]:
-            cause = (
-                "token ids belong to another vocabulary: send the text "
-                "(in LangChain, check_embedding_ctx_length=False)"
-            )
-        case _:
-            cause = 'an item is a string, {"text": string} or {"image": string}'
-    raise ServiceError(Code.INVALID, f"{place}: {cause}")
+    try:
+        doc = Doc(blob=item.data) if isinstance(item, Upload) else read_item(item, modality)
+    except ServiceError as error:
+        raise ServiceError(error.code, f"{place}: {error}") from None
+    doc.id = place
+    return doc
 
 
 def raise_if_failed(doc: Doc) -> None:
     if error := error_of(doc):
         raise ServiceError(error.code, f"{doc.id}: {error}")
-
-
-def well_formed(text: str) -> str:
-    """JavaScript leaves half a surrogate pair where it cuts a string inside an emoji. Protobuf refuses those."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _image(source: str, place: str) -> Doc:
-    """Decoded here, because a blob is dropped after the first stage and a URI travels through them all."""
-    try:
-        return Doc(
-            id=place, blob=decode_data_uri(source if is_data_uri(source) else f"data:;base64,{source}")
-        )
-    except ServiceError:
-        # A URL, or something that preprocess will refuse as this item's own error.
-        return Doc(id=place, uri=well_formed(source))

@@ -16,20 +16,22 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
 from twinlens.gateway.guard import check_count, check_level, parse_within_limits
-from twinlens.gateway.http.bodies import Body
-from twinlens.gateway.http.items import well_formed
 from twinlens.gateway.http.replies import Refusal, Shape
-from twinlens.gateway.service import Service
-from twinlens.inputs.uris import decode_data_uri
+from twinlens.gateway.http.routes import Call, example, new_router
+from twinlens.pipeline.settings import Limits
 from twinlens.wire.arrays import read_array, write_array
 from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.items import well_formed
 from twinlens.wire.messages import ENCODE, Doc, Request
 from twinlens.wire.requests import docs_of, new_request
+from twinlens.wire.uris import decode_data_uri
 
 _NESTED = ("chunks", "matches")
 _ARRAYS = ("tensor", "embedding")
 # A document holds one of these. Of several, the first that is not empty wins.
 _CONTENT = ("text", "blob", "tensor")
+
+posted = new_router(posted=True)
 
 
 class PostRequest(Shape):
@@ -38,7 +40,7 @@ class PostRequest(Shape):
     exec_endpoint: str | None = Field(None, validation_alias=AliasChoices("execEndpoint", "exec_endpoint"))
     """/encode, which is the default, or /rank."""
     parameters: dict[str, Any] | None = None
-    """Such as access_paths, drop_image_content and item_errors."""
+    """Such as model, access_paths, drop_image_content and item_errors."""
     header: dict[str, Any] | None = None
     """Jina's own client sends this. Such a request waits for room where others get 429."""
 
@@ -52,39 +54,44 @@ class PostReply(Shape):
     """The documents, with their embeddings or their scored matches."""
 
 
-async def post(service: Service, body: Body, default_endpoint: str = ENCODE) -> PostReply:
-    asked = body.to(PostRequest)
+@posted.post(
+    "/post",
+    summary="Encode or rank, in clip-as-service's format",
+    openapi_extra=example({"data": [{"text": "a cat"}], "execEndpoint": "/encode"}),
+)
+async def post(asked: PostRequest, call: Call) -> PostReply:
     # Protobuf's JSON mapping is written in Python, and a thread keeps a large request from holding up the rest.
-    request = await asyncio.to_thread(_read_request, service, asked, default_endpoint)
-    if asked.header:
-        reply = await _call_for_jinas_client(service, request, body.size)
-    else:
-        reply = await service.call(request, body.size)
-    return await asyncio.to_thread(_write_reply, reply)
-
-
-async def _call_for_jinas_client(service: Service, request: Request, size: int) -> Request:
-    """It sends 100 requests ahead and never retries, so it is slowed as a stream is."""
+    request = await asyncio.to_thread(_read_request, asked, call.service.limits)
     try:
-        job = service.check(request, size)
+        job = call.check(request)
     except ServiceError as error:
-        # It shows the message of any error but a 404.
-        raise Refusal(400, error.code, error.message) if error.code == Code.NOT_FOUND else error from None
-    return await (await service.start_in_turn(job))
+        # Jina's client shows the message of any error but a 404.
+        raise (
+            Refusal(400, error.code, error.message)
+            if asked.header and error.code == Code.NOT_FOUND
+            else error
+        ) from None
+    # It also sends 100 requests ahead and never retries, so it is slowed as a stream is.
+    reply = await call.answer(job, waits=bool(asked.header))
+    data: Any = map(_write, docs_of(reply))
+    routes = [_to_dict(route) for route in reply.routes]
+    return PostReply.model_construct(
+        header=_to_dict(reply.header), parameters=_to_dict(reply.parameters), routes=routes, data=data
+    )
 
 
-def _read_request(service: Service, asked: PostRequest, default_endpoint: str) -> Request:
-    request = new_request(well_formed(asked.exec_endpoint or default_endpoint))
+def _read_request(asked: PostRequest, limits: Limits) -> Request:
+    request = new_request(well_formed(asked.exec_endpoint or ENCODE))
     _merge(request, "parameters", asked.parameters, "the request")
     _merge(request.header, "request_id", (asked.header or {}).get("request_id"), "header")
-    _Reader(service).read_all(asked.data, docs_of(request), "data", 1)
+    _Reader(limits).read_all(asked.data, docs_of(request), "data", 1)
     # The limits on fields and depth are those of gRPC, which are checked on the bytes.
-    return parse_within_limits(request.SerializeToString(), service.settings)
+    return parse_within_limits(request.SerializeToString(), limits)
 
 
 class _Reader:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._count: Iterator[int] = itertools.count(1)
         self._id_suffix = uuid.uuid4().hex[:16]
 
@@ -92,8 +99,8 @@ class _Reader:
         if not isinstance(given, list):
             raise ServiceError(Code.INVALID, f"{place}: expected a list of documents")
         for index, fields in enumerate(given):
-            check_level(level, self._service.settings)
-            check_count(next(self._count), self._service.settings)
+            check_level(level, self._limits)
+            check_count(next(self._count), self._limits)
             self._read(fields, docs.add(), f"{place}[{index}]", level)
 
     def _read(self, fields: Any, doc: Doc, place: str, level: int) -> None:
@@ -120,7 +127,7 @@ class _Reader:
 def _merge(message: Any, name: str, value: Any, place: str) -> None:
     try:
         json_format.ParseDict({name: value}, message, ignore_unknown_fields=True)
-    except (json_format.ParseError, OverflowError, SystemError):
+    except (json_format.ParseError, OverflowError, RecursionError, SystemError):
         raise ServiceError(Code.INVALID, f"{place}: {name} has a value that it cannot hold") from None
 
 
@@ -147,29 +154,23 @@ def _to_array(value: Any, place: str) -> NDArray[Any]:
     raise ServiceError(Code.INVALID, f"{place}: expected numbers in nested lists of equal lengths")
 
 
-def _write_reply(reply: Request) -> PostReply:
+def _to_dict(message: Any, **options: Any) -> dict[str, Any]:
     try:
-        return PostReply(
-            header=json_format.MessageToDict(reply.header),
-            parameters=json_format.MessageToDict(reply.parameters),
-            routes=[json_format.MessageToDict(route) for route in reply.routes],
-            data=[_write(doc) for doc in docs_of(reply)],
-        )
+        return json_format.MessageToDict(message, **options)
     except (ValueError, json_format.Error):
         raise ServiceError(Code.INVALID, "tags and parameters must hold finite numbers") from None
 
 
 def _write(doc: Doc) -> dict[str, Any]:
-    """Empties `doc` of what protobuf's mapping would write slowly, or not in docarray's form."""
-    fields: dict[str, Any] = {name: [_write(each) for each in getattr(doc, name)] for name in _NESTED}
+    """Protobuf's own mapping would write the lists and arrays slowly, and not in docarray's form."""
+    fields: dict[str, Any] = {name: map(_write, getattr(doc, name)) for name in _NESTED}
     fields |= {name: read_array(getattr(doc, name)).tolist() for name in _ARRAYS if doc.HasField(name)}
     if doc.HasField("blob"):
         fields["blob"] = base64.b64encode(doc.blob).decode()
     # Protobuf leaves out a value of 0, which a softmax can well be.
     fields["scores"] = {
-        name: {"value": score.value, **json_format.MessageToDict(score, preserving_proto_field_name=True)}
+        name: {"value": score.value, **_to_dict(score, preserving_proto_field_name=True)}
         for name, score in doc.scores.items()
     }
-    for name in fields:
-        doc.ClearField(name)
-    return json_format.MessageToDict(doc, preserving_proto_field_name=True) | fields
+    rest = Doc(**{field.name: value for field, value in doc.ListFields() if field.name not in fields})
+    return _to_dict(rest, preserving_proto_field_name=True) | fields

@@ -6,37 +6,44 @@ from typing import Any, NotRequired
 from pydantic import PositiveInt
 from typing_extensions import TypedDict
 
-from twinlens.gateway.http.bodies import Body, Upload
+from twinlens.gateway.http import post
+from twinlens.gateway.http.bodies import Upload
 from twinlens.gateway.http.items import (
     Item,
     Items,
     ModelRequest,
     raise_if_failed,
-    start_request,
     to_doc,
     to_docs,
 )
 from twinlens.gateway.http.replies import Shape
-from twinlens.gateway.service import Service
+from twinlens.gateway.http.routes import Call, example, new_router
 from twinlens.wire.errors import Code
 from twinlens.wire.messages import RANK, Doc
 from twinlens.wire.requests import SCORE_NAMES, add_docs, docs_of, error_of, was_cut
+
+posted = new_router(posted=True)
 
 
 class RankRequest(ModelRequest):
     query: Item
     """A text or an image."""
     candidates: Items
-    """Texts and images. In a form, repeat the field."""
+    """All texts, or all images. In a form, repeat the field."""
     top_k: PositiveInt | None = None
     """How many results to keep."""
+
+    @classmethod
+    def for_fields(cls, fields: dict[str, Any]) -> type[Shape]:
+        """Jina's client reads /openapi.json, and sends its own form to any path that is named like its endpoint."""
+        return post.PostRequest if "data" in fields else cls
 
 
 class RerankRequest(ModelRequest):
     query: Item
     """A text or an image."""
     documents: Items
-    """Texts and images."""
+    """All texts, or all images."""
     top_n: PositiveInt | None = None
     """How many results to keep."""
     return_documents: bool | None = None
@@ -51,7 +58,7 @@ class Match(Shape):
     """The softmax over all the good candidates."""
     cosine: float
     sigmoid: float | None
-    """The chance that an image and a text belong together, for models trained to give one."""
+    """The chance that an image and a text belong together, for models trained to give one. Null for two of a kind."""
     truncated: bool
     """The text outran the model's context, and only its start was read."""
 
@@ -92,9 +99,22 @@ class RerankReply(Ranking):
     """Best first. Scores are from 0 to 1, and do not depend on the other documents."""
 
 
-async def rank(service: Service, body: Body) -> RankReply:
-    started, asked = time.perf_counter(), body.to(RankRequest)
-    query, matches = await _ranked(service, body, asked, asked.candidates, "candidates")
+_LABELS = ["a cat", "a dog"]
+_RERANK_EXAMPLE = example({"query": "a kitten", "documents": _LABELS, "top_n": 1})
+_AS_A_FORM = {"multipart/form-data": {"schema": {"$ref": "#/components/schemas/RankRequest"}}}
+
+
+@posted.post(
+    RANK,
+    summary="Every score of the candidates against a query, sent as JSON or as a form with files",
+    openapi_extra=example({"query": "a kitten", "candidates": _LABELS}, **_AS_A_FORM),
+    response_model=RankReply,
+)
+async def rank(asked: RankRequest, call: Call) -> RankReply | post.PostReply:
+    if isinstance(asked, post.PostRequest):
+        return await post.post(asked.model_copy(update={"exec_endpoint": asked.exec_endpoint or RANK}), call)
+    started = time.perf_counter()
+    heading, matches = await _ranked(call, asked, asked.candidates, "candidates")
     results, errors = [], []
     for index, match in matches.items():
         candidate = asked.candidates[index]
@@ -114,57 +134,54 @@ async def rank(service: Service, body: Body) -> RankReply:
                 )
             )
     return RankReply(
-        **_heading(service, query),
+        **heading,
         results=results[: asked.top_k],
         errors=errors,
-        devices=service.devices,
+        devices=call.service.pipeline(asked.model).devices,
         seconds=round(time.perf_counter() - started, 4),
     )
 
 
-async def rerank(service: Service, body: Body, *, return_documents: bool) -> RerankReply:
-    asked = body.to(RerankRequest)
-    if asked.return_documents is not None:
-        return_documents = asked.return_documents
-    query, matches = await _ranked(service, body, asked, asked.documents, "documents")
+@posted.post("/v1/rerank", summary="Rerank, in Jina's and Cohere's v1 format", openapi_extra=_RERANK_EXAMPLE)
+async def rerank_v1(asked: RerankRequest, call: Call) -> RerankReply:
+    return await _rerank(asked, call, return_documents=asked.return_documents is not False)
+
+
+@posted.post("/v2/rerank", summary="Rerank, in Cohere's v2 format", openapi_extra=_RERANK_EXAMPLE)
+async def rerank_v2(asked: RerankRequest, call: Call) -> RerankReply:
+    return await _rerank(asked, call, return_documents=bool(asked.return_documents))
+
+
+async def _rerank(asked: RerankRequest, call: Call, *, return_documents: bool) -> RerankReply:
+    heading, matches = await _ranked(call, asked, asked.documents, "documents")
     results = []
     for index, match in matches.items():
         raise_if_failed(match)
-        result = Reranked(index=index, relevance_score=_relevance(query, match), truncated=was_cut(match))
+        scores = _scores(match)
+        relevance = scores.get("sigmoid", (1 + scores["cosine"]) / 2)
+        result = Reranked(index=index, relevance_score=relevance, truncated=was_cut(match))
         if return_documents:
             result["document"] = {"text": match.text}
         results.append(result)
-    # The sort is stable, so scores that have saturated stay in the order of their cosines.
-    results.sort(key=lambda result: -result["relevance_score"])
-    return RerankReply(**_heading(service, query), results=results[: asked.top_n])
+    return RerankReply(**heading, results=results[: asked.top_n])
 
 
 async def _ranked(
-    service: Service, body: Body, asked: RankRequest | RerankRequest, candidates: list[Any], field: str
-) -> tuple[Doc, dict[int, Doc]]:
-    """The query, and its matches by their index in the request, best first. A bad query fails the call."""
-    request = start_request(service, RANK, asked)
+    call: Call, asked: RankRequest | RerankRequest, candidates: list[Any], field: str
+) -> tuple[dict[str, Any], dict[int, Doc]]:
+    """The fields of `Ranking`, and the matches by their index, best first. A bad query fails the call."""
+    request = asked.start(RANK)
     add_docs(docs_of(request), [to_doc(asked.query, "query")])
     matches = docs_of(request)[0].matches
-    add_docs(matches, to_docs(service, candidates, field))
+    add_docs(matches, to_docs(candidates, field, call.service.limits))
     index_of = {match.id: index for index, match in enumerate(matches)}
-    [query] = docs_of(await service.call(request, body.size))
+    job = call.check(request)
+    [query] = docs_of(await call.answer(job))
     raise_if_failed(query)
-    return query, {index_of[match.id]: match for match in query.matches}
-
-
-def _heading(service: Service, query: Doc) -> dict[str, Any]:
-    info = service.info
-    return {"model": info.model, "fingerprint": info.fingerprint, "query_truncated": was_cut(query)}
+    info = job.pipeline.info
+    heading = {"model": info.model, "fingerprint": info.fingerprint, "query_truncated": was_cut(query)}
+    return heading, {index_of[match.id]: match for match in query.matches}
 
 
 def _scores(match: Doc) -> dict[str, float]:
     return {kind: match.scores[name].value for kind, name in SCORE_NAMES.items() if name in match.scores}
-
-
-def _relevance(query: Doc, match: Doc) -> float:
-    """The sigmoid was trained on an image against a text. For two of a kind it is 1 whatever they are."""
-    scores = _scores(match)
-    if "sigmoid" in scores and bool(query.text) != bool(match.text):
-        return scores["sigmoid"]
-    return (1 + scores["cosine"]) / 2

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from twinlens.executors.base import Stage
+from twinlens.model.spec import TOWERS
 from twinlens.pipeline.access_paths import selected, slots
+from twinlens.pipeline.items import NO_ITEM
+from twinlens.pipeline.stages.base import Stage
 from twinlens.system import metrics
 from twinlens.wire.arrays import read_array
 from twinlens.wire.messages import RANK, Doc, Request
@@ -24,39 +27,40 @@ from twinlens.wire.requests import (
     tags_of,
     write_results,
 )
-from twinlens.wire.scoring import score
+from twinlens.wire.scoring import pair_bias, score
 
 
 class Rank(Stage):
     async def process(self, request: Request) -> None:
         envelope, *distinct = docs_of(request)
-        items = [distinct[index] for index in read_array(envelope.tensor).tolist()]
+        items = [
+            None if index == NO_ITEM else distinct[index] for index in read_array(envelope.tensor).tolist()
+        ]
         request.ClearField("data")
         add_docs(docs_of(request), envelope.chunks)
 
-        tokens = 0
-        for doc, item in zip(slots(request), items, strict=True):
-            tokens += _copy_notes(item, doc, strict=not parameter(request, ITEM_ERRORS))
-        write_results(request, tokens=tokens)
-        for tower in self.settings.towers:
+        strict = not parameter(request, ITEM_ERRORS)
+        pairs = [(item, doc) for item, doc in zip(items, slots(request), strict=True) if item is not None]
+        write_results(request, tokens=sum(_copy_tags(item, doc, strict=strict) for item, doc in pairs))
+        for tower in TOWERS:
             metrics.ITEMS.labels(tower).inc(sum(item.modality == tower for item in distinct))
 
         if request.header.exec_endpoint == RANK:
-            self._rank_all(selected(request), iter(items))
+            self._rank_all(selected(request), iter(items), tags_of(envelope))
         else:
-            for doc, item in zip(selected(request), items, strict=True):
+            for item, doc in pairs:
                 _copy_vector(item, doc)
 
-    def _rank_all(self, queries: list[Doc], items: Iterator[Doc]) -> None:
+    def _rank_all(self, queries: list[Doc], items: Iterator[Doc], model: dict[str, Any]) -> None:
         # Sorting moves matches, and a match can itself be a query, so all are scored before any is sorted.
         for query in queries:
             own, *candidates = islice(items, 1 + len(query.matches))
             _copy_vector(own, query)
-            self._score(query, own, candidates)
+            self._score(query, own, candidates, model)
         for query in queries:
             query.matches.sort(key=_rank_key)
 
-    def _score(self, query: Doc, own: Doc, candidates: list[Doc]) -> None:
+    def _score(self, query: Doc, own: Doc, candidates: list[Doc], model: dict[str, Any]) -> None:
         for match in query.matches:
             match.ClearField("embedding")
             for name in SCORE_NAMES.values():
@@ -66,8 +70,8 @@ class Rank(Stage):
         if not good or not own.HasField("embedding"):
             return
         vectors = np.stack([read_array(item.embedding) for _, item in good])
-        spec = self.model.spec
-        scores = score(vectors @ read_array(own.embedding), spec.logit_scale, spec.logit_bias)
+        bias = pair_bias(own.modality, {item.modality for _, item in good}, model["logit_bias"])
+        scores = score(vectors @ read_array(own.embedding), model["logit_scale"], bias)
         for operation, name in SCORE_NAMES.items():
             if (values := getattr(scores, operation)) is not None:
                 for (match, _), value in zip(good, values.tolist(), strict=True):
@@ -88,8 +92,8 @@ def _copy_vector(item: Doc, doc: Doc) -> None:
         doc.ClearField("embedding")
 
 
-def _copy_notes(item: Doc, doc: Doc, *, strict: bool) -> int:
-    """Tell the document what befell its item, and return the item's count of tokens."""
+def _copy_tags(item: Doc, doc: Doc, *, strict: bool) -> int:
+    """Tell the document what happened to its item, and return the item's count of tokens."""
     clear_tags(doc)
     if not item.HasField("embedding") and (error := error_of(item)):
         if strict:

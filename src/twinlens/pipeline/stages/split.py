@@ -4,24 +4,36 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from twinlens.executors.base import Stage
-from twinlens.pipeline.access_paths import slots
-from twinlens.pipeline.items import ENVELOPE, fail
+from twinlens.pipeline.access_paths import selected, slots
+from twinlens.pipeline.items import ENVELOPE, NO_ITEM, fail, tower_of
+from twinlens.pipeline.stages.base import Stage
 from twinlens.system import metrics
 from twinlens.wire.arrays import write_array
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import Doc, Request
+from twinlens.wire.messages import ENCODE, RANK, Doc, Request
 from twinlens.wire.requests import DROP_IMAGE_CONTENT, add_docs, docs_of, parameter
+from twinlens.wire.scoring import pair_bias
 
 
 class Split(Stage):
+    def __init__(self, max_text_chars: int) -> None:
+        self._max_text_chars = max_text_chars
+
     async def process(self, request: Request) -> None:
-        docs = slots(request)
+        docs, endpoint = slots(request), request.header.exec_endpoint
+        if endpoint == RANK:
+            for query in selected(request):
+                # Refused here, before any of them is encoded.
+                pair_bias("", set(map(tower_of, query.matches)) - {""}, None)
         items: list[Doc] = []
         seen: dict[Hashable, int] = {}
         item_of_slot = np.empty(len(docs), np.int32)
         for slot, doc in enumerate(docs):
             source, content = _content(doc)
+            # A user's executor may search by a vector, or delete by an id.
+            if source is None and endpoint not in (ENCODE, RANK):
+                item_of_slot[slot] = NO_ITEM
+                continue
             item_of_slot[slot] = index = seen.setdefault((source, content), len(items))
             if index == len(items):
                 items.append(self._item(index, source, doc))
@@ -43,13 +55,9 @@ class Split(Stage):
                 item, ServiceError(Code.INVALID, "the document is empty: it has no text, blob, tensor or uri")
             )
             return item
-        tower = "text" if source == "text" else "image"
+        tower = tower_of(doc)
         item = Doc(id=str(index), modality=tower, **{source: getattr(doc, source)})
-        limit = self.settings.max_text_chars
-        if tower not in self.settings.towers:
-            only = self.settings.towers[0]
-            fail(item, ServiceError(Code.INVALID, f"this server encodes only {only}s, and this is no {only}"))
-        elif len(item.text) > limit:
+        if len(item.text) > (limit := self._max_text_chars):
             fail(
                 item, ServiceError(Code.TOO_LARGE, f"the text is over {limit:,} characters (max_text_chars)")
             )

@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Cloakroom:
-    """Equal bytes get equal tickets, so split finds repeats. Every image is taken, so none can pose as a ticket."""
+class KeptImages:
+    """A number stands in for each image, and equal images get equal numbers, so that split finds repeats."""
 
     def __init__(self) -> None:
         self._images: list[bytes] = []
 
-    def take_images(self, docs: Any) -> None:
-        tickets: dict[bytes, int] = {}
+    def take_from(self, docs: Any) -> None:
+        numbers: dict[bytes, int] = {}
         for message, field in _image_fields(docs):
             if image := getattr(message, field):
-                setattr(message, field, b"%d" % tickets.setdefault(image, len(tickets)))
-        self._images = list(tickets)
+                setattr(message, field, b"%d" % numbers.setdefault(image, len(numbers)))
+        self._images = list(numbers)
 
-    def return_images(self, docs: Any) -> None:
+    def put_back(self, docs: Any) -> None:
         if self._images:
             for message, field in _image_fields(docs):
-                if ticket := getattr(message, field):
-                    setattr(message, field, self._images[int(ticket)])
+                if number := getattr(message, field):
+                    setattr(message, field, self._images[int(number)])
 
 
 def _image_fields(docs: Any) -> Iterator[tuple[Any, str]]:

@@ -13,7 +13,7 @@ _MOST_IDLE = 32
 _LOST = "its connection was lost"
 
 
-class Lines:
+class Streams:
     """A stream carries one request at a time, so none waits behind another, and each can be cancelled."""
 
     def __init__(self, open_stream: Callable[[], Any]) -> None:

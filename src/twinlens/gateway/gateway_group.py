@@ -9,15 +9,15 @@ from twinlens.runtime.rpc_server import METRICS_METHOD, RpcServer, write_metrics
 from twinlens.system import metrics
 
 
-class Siblings:
+class GatewayGroup:
     def __init__(self, name: str, addresses: Mapping[str, str], key: str | None) -> None:
         """`addresses` has each gateway's private address by its name, and is empty if there is only one."""
-        self._name, self._address, self._key = name, addresses.get(name), stage_key(key)
+        self.name, self._address, self._key = name, addresses.get(name), stage_key(key)
         self._others = {other: open_channel(at) for other, at in addresses.items() if other != name}
         self._server: RpcServer | None = None
 
     @property
-    def gateways(self) -> int:
+    def size(self) -> int:
         return 1 + len(self._others)
 
     async def start(self) -> None:
@@ -30,7 +30,7 @@ class Siblings:
         """Every gateway's metrics, by name."""
         metadata = (("authorization", self._key or ""),)
         theirs = await asyncio.gather(*(read_metrics(channel, metadata) for channel in self._others.values()))
-        return {self._name: metrics.snapshot(), **dict(zip(self._others, theirs, strict=True))}
+        return {self.name: metrics.snapshot(), **dict(zip(self._others, theirs, strict=True))}
 
     async def close(self) -> None:
         await asyncio.gather(*(channel.close() for channel in self._others.values()))

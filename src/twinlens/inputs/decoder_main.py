@@ -1,0 +1,48 @@
+"""A decoder's process. Its standard input is a socket that brings its settings, and then one picture at a time."""
+
+import math
+import os
+import pickle
+import signal
+import socket
+from contextlib import suppress
+from typing import Any
+
+from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
+from twinlens.inputs.limits import HeavyImage
+from twinlens.system.allocator import keep_buffers_on_the_heap
+from twinlens.system.logs import as_service_error
+
+
+def main() -> None:
+    # Bulk work must not delay a search phrase or a hop.
+    os.nice(10)
+    keep_buffers_on_the_heap(cores=1)
+    owner = socket.socket(fileno=0).makefile("rwb")
+    spec, max_pixels, timeout, light_only = pickle.load(owner)
+    raise_pillow_limit(max_pixels)
+    images = ImagePreprocessor(spec, max_pixels)
+
+    def outcome(source: Any) -> object:
+        # Ends a decoder that hangs after its owner has gone.
+        signal.alarm(math.ceil(2 * timeout))
+        try:
+            if isinstance(source, bytes):
+                return images.from_bytes(source, light_only=light_only)
+            return images.from_array(source)
+        except HeavyImage:
+            return HeavyImage()
+        except Exception as error:
+            return as_service_error(error, "preprocess")
+        finally:
+            signal.alarm(0)
+
+    while True:
+        pickle.dump(outcome(pickle.load(owner)), owner, protocol=5)
+        owner.flush()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, OSError, pickle.UnpicklingError):
+        main()
+    os._exit(0)

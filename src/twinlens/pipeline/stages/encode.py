@@ -1,0 +1,111 @@
+"""Runs the towers on one device, batching across requests."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from twinlens.inference.batcher import Batcher, Vector
+from twinlens.inference.encoder import Encoder
+from twinlens.inference.selection import Choice, choose
+from twinlens.model import Model
+from twinlens.model.spec import Tower
+from twinlens.pipeline.items import caller_of, fail, pending, replace_content
+from twinlens.pipeline.settings import ModelSettings
+from twinlens.pipeline.stages.base import Stage
+from twinlens.system.idle import Unloadable
+from twinlens.system.logs import as_service_error
+from twinlens.wire.arrays import read_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
+
+_Submit = Callable[[NDArray[Any]], Awaitable[Vector]]
+
+
+def choose_for(model: Model, settings: ModelSettings) -> Choice:
+    """A replica's settings name one back end."""
+    threads, options = settings.usable_threads, settings.backend_options
+    return choose(
+        model,
+        settings.backend[0],
+        settings.precision,
+        threads=threads,
+        towers=settings.towers,
+        options=options,
+    )
+
+
+class Encode(Stage):
+    def __init__(self, model: Model, settings: ModelSettings, stall_timeout: float) -> None:
+        self.spec, self._model, self._stall_timeout = model.spec, model, stall_timeout
+        choice = choose_for(model, settings)
+        load = partial(
+            Encoder.open, model, choice, threads=settings.usable_threads, options=settings.backend_options
+        )
+        self._towers = {
+            tower: Unloadable(partial(load, towers=(tower,)), settings.idle_timeout, Encoder.close)
+            for tower in settings.towers
+        }
+        encoders = {tower: each.value for tower, each in self._towers.items() if each.value}
+        batch_sizes = {tower: encoder.batch_size(tower) for tower, encoder in encoders.items()}
+        concurrency = max(encoder.concurrency for encoder in encoders.values())
+        self._batcher = Batcher(batch_sizes, concurrency)
+        self._device_fault: str | None = None
+        self._status = {
+            "device": _joined({tower: encoder.description for tower, encoder in encoders.items()}),
+            "passed_over": choice.passed_over,
+            "batch": batch_sizes,
+            "concurrency": concurrency,
+        }
+
+    @property
+    def is_working(self) -> bool:
+        return self._batcher.longest_run > 0 or any(tower.is_loading for tower in self._towers.values())
+
+    async def process(self, request: Request) -> None:
+        for tower, unloadable in self._towers.items():
+            if items := [item for item in pending(request) if item.modality == tower]:
+                try:
+                    async with unloadable.use() as encoder:
+                        submit = partial(self._batcher.submit, encoder.encode, tower, caller_of(request))
+                        await asyncio.gather(*(self._embed(item, submit) for item in items))
+                except ServiceError as error:  # it could not be loaded again
+                    self._device_fault = error.message
+        if self._device_fault and any(item.modality in self._towers for item in pending(request)):
+            raise ServiceError(Code.UNAVAILABLE, self._device_fault)
+
+    def fault(self) -> str | None:
+        if self._batcher.longest_run > self._stall_timeout:
+            return f"its device has not answered for {self._stall_timeout:g} s"
+        return self._device_fault
+
+    def status(self) -> dict[str, Any]:
+        return self._status
+
+    async def close(self) -> None:
+        self._batcher.close()
+        for tower in self._towers.values():
+            tower.close()
+
+    async def _embed(self, item: Doc, submit: _Submit) -> None:
+        try:
+            vector = await submit(read_array(item.tensor))
+        except Exception as raised:
+            error = as_service_error(raised, "encode")
+            # A probe tells an item that the model cannot take from a device that has gone wrong.
+            try:
+                await submit(self._model.reference(item.modality).inputs[0])
+            except Exception:
+                self._device_fault = error.message
+            else:
+                fail(item, ServiceError(Code.INTERNAL, error.message))
+        else:
+            replace_content(item, "embedding", vector)
+
+
+def _joined(descriptions: dict[Tower, str]) -> str:
+    if len(set(descriptions.values())) == 1:
+        return descriptions.popitem()[1]
+    return ", ".join(f"{description} for {tower}s" for tower, description in descriptions.items())

@@ -1,0 +1,117 @@
+"""Turns images into uint8 pixels and texts into token ids."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from twinlens.inputs.decoders import Decoders, Source
+from twinlens.model import Model
+from twinlens.pipeline.items import caller_of, fail, pending, replace_content
+from twinlens.pipeline.settings import Limits, ModelSettings
+from twinlens.pipeline.stages.base import Stage
+from twinlens.system.budget import Budget
+from twinlens.system.fair_queue import Caller
+from twinlens.system.idle import Unloadable
+from twinlens.system.logs import as_service_error
+from twinlens.wire.arrays import read_array
+from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.messages import Doc, Request
+from twinlens.wire.requests import set_tags
+from twinlens.wire.uris import decode_data_uri, is_data_uri
+
+if TYPE_CHECKING:
+    from twinlens.inputs.fetch import ImageFetcher
+
+
+class Preprocess(Stage):
+    def __init__(self, model: Model, settings: ModelSettings, limits: Limits) -> None:
+        self.spec, self._limits = model.spec, limits
+        self._fetched = Budget.with_reserve()
+        self._images_in_progress = 0
+        self._towers: dict[str, Unloadable[Any]] = {}
+        if limits.allow_hosts:
+            self._fetcher  # noqa: B018  (a mistake in the hosts must show at the start)
+        if "image" in settings.towers:
+            start = partial(
+                Decoders, model.spec.image, limits.max_pixels, settings.usable_threads, limits.stall_timeout
+            )
+            self._towers["image"] = Unloadable(start, settings.idle_timeout, Decoders.close)
+        if "text" in settings.towers:
+            from twinlens.inputs.texts import TextPreprocessor
+
+            load = partial(TextPreprocessor, model.spec.text, model.tokenizer_path)
+            self._towers["text"] = Unloadable(load, settings.idle_timeout)
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self._images_in_progress) or any(tower.is_loading for tower in self._towers.values())
+
+    async def process(self, request: Request) -> None:
+        items = list(pending(request))
+        for item in items:
+            if item.modality not in self._towers:
+                only = next(iter(self._towers))
+                fail(
+                    item,
+                    ServiceError(Code.INVALID, f"this server encodes only {only}s, and this is no {only}"),
+                )
+        if texts := [item for item in pending(request) if item.modality == "text"]:
+            await self._tokenize(texts)
+        images = [item for item in pending(request) if item.modality == "image"]
+        await asyncio.gather(*(self._decode(item, caller_of(request)) for item in images))
+
+    async def close(self) -> None:
+        if "_fetcher" in vars(self):
+            await self._fetcher.close()
+        for tower in self._towers.values():
+            tower.close()
+
+    async def _tokenize(self, items: list[Doc]) -> None:
+        """Done on the event loop: it takes less time than a hand-over to a thread."""
+        async with self._towers["text"].use() as texts:
+            for item in items:
+                try:
+                    tokens = texts.tokenize(item.text)
+                except Exception as error:
+                    fail(item, as_service_error(error, "preprocess"))
+                else:
+                    set_tags(item, tokens=tokens.count, truncated=tokens.truncated)
+                    replace_content(item, "tensor", tokens.ids)
+
+    async def _decode(self, item: Doc, caller: Caller) -> None:
+        self._images_in_progress += 1
+        try:
+            async with AsyncExitStack() as held:
+                source = await self._source(item, caller, held)
+                decoders = await held.enter_async_context(self._towers["image"].use())
+                pixels = await decoders.decode(source, caller)
+        except Exception as error:
+            fail(item, as_service_error(error, "preprocess"))
+        else:
+            replace_content(item, "tensor", pixels)
+        finally:
+            self._images_in_progress -= 1
+
+    async def _source(self, item: Doc, caller: Caller, held: AsyncExitStack) -> Source:
+        if item.HasField("tensor"):
+            return read_array(item.tensor)
+        if not item.uri:
+            return item.blob
+        if is_data_uri(item.uri):
+            return decode_data_uri(item.uri)
+
+        async def make_room(size: int) -> None:
+            share = self._fetched.capped(size / self._limits.max_bytes_in_flight)
+            held.enter_context(await self._fetched.take(share, caller, passer=caller))
+
+        return await self._fetcher.fetch(item.uri, make_room)
+
+    @cached_property
+    def _fetcher(self) -> "ImageFetcher":
+        # Most servers never fetch, and need not carry an HTTP client.
+        from twinlens.inputs.fetch import ImageFetcher
+
+        return ImageFetcher(
+            self._limits.allow_hosts, self._limits.max_request_bytes, self._limits.fetch_timeout
+        )
