@@ -1,6 +1,5 @@
 """Rockchip's real toolkit: export, and the whole back end with its simulator as the NPU."""
 
-import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -80,11 +79,11 @@ def test_export_refuses_a_binary_that_disagrees_with_the_model(
     assert not list(tmp_path.rglob("*.rknn"))
 
 
-def test_export_names_an_operator_that_is_too_new(clip, rknn_python, tmp_path):
+def test_export_names_an_operator_that_is_too_new(clip, rknn_python, tmp_path, monkeypatch):
     graph = Graph.load(clip.graph("image"), prefix="test")
     graph.opsets[""] = 23
     next(node for node in graph.nodes if node.op_type == "LayerNormalization").op_type = "RMSNormalization"
     graph.save(tmp_path / "image.onnx")
-    shutil.copy(clip.folder / "image.reference.npz", tmp_path)
+    monkeypatch.setattr(Model, "graph", lambda *_: tmp_path / "image.onnx")
     with pytest.raises(ServiceError, match="cannot compile the RMSNormalization operator"):
-        export_rknn(replace(clip, folder=tmp_path), "rk3588", tmp_path, python=rknn_python)
+        export_rknn(clip, "rk3588", tmp_path, python=rknn_python)
