@@ -9,6 +9,7 @@ ENV PATH=/opt/twinlens/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     TWINLENS_HOST=0.0.0.0 \
+    HF_HUB_CACHE=/cache/huggingface \
     TWINLENS_CACHE_DIR=/cache
 EXPOSE 51000 51001
 # It drains as SIGTERM does. Process 1 would never see a SIGTERM that came while Python was still importing.

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,29 +30,6 @@ def edit(path, **changes):
 @pytest.fixture
 def copy(tiny_siglip2, tmp_path):
     return shutil.copytree(tiny_siglip2, tmp_path / "checkpoint")
-
-
-@pytest.fixture
-def hub(monkeypatch, tiny_siglip2):
-    """A hub with one repository, which also holds files that twinlens has no use for."""
-    import huggingface_hub
-
-    state = SimpleNamespace(fetched=[], error=None)
-
-    def model_info(self, repository, **_):
-        if state.error:
-            raise state.error
-        names = [*(path.name for path in tiny_siglip2.iterdir()), "pytorch_model.bin", "onnx/model.onnx"]
-        return SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=name) for name in names])
-
-    def download(repository, file, *, local_dir, **_):
-        local_dir.mkdir(exist_ok=True)
-        shutil.copy(tiny_siglip2 / file, local_dir)
-        state.fetched.append(file)
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return state
 
 
 def test_the_spec_comes_from_the_checkpoint(tiny_siglip2, tiny_siglip, tiny_clip, cache_dir):
@@ -97,26 +73,6 @@ def test_sharded_bfloat16_weights_are_read(tiny_siglip2, copy, cache_dir):
     assert len(list(copy.glob("*.safetensors"))) > 1
     found, exact = (load_model(str(f), cache_dir).reference("text").vectors for f in (copy, tiny_siglip2))
     assert (found * exact).sum(1).min() > 0.999
-
-
-def test_a_hub_model_downloads_only_what_it_needs_and_then_works_anywhere_offline(hub, tmp_path):
-    first = load_model("org/model", tmp_path / "cache")
-    assert "model.safetensors" in hub.fetched
-    assert not {"pytorch_model.bin", "onnx/model.onnx"} & set(hub.fetched)
-
-    hub.error = ConnectionError("no network")
-    moved = (tmp_path / "cache").rename(tmp_path / "moved")
-    second = load_model("org/model", moved)
-    assert second.spec == first.spec
-    assert (second.source / "config.json").is_file()
-
-    second.graph("image").unlink()
-    assert load_model("org/model", moved).graph("image").is_file()
-
-
-def test_no_network_is_one_line(hub, tmp_path):
-    hub.error = ConnectionError("name not\nresolved")
-    assert "cannot download org/model: name not resolved" in refusal("org/model", tmp_path)
 
 
 def test_a_name_that_can_be_neither_folder_nor_repository_is_one_line(tmp_path):

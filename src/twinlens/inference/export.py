@@ -4,7 +4,7 @@ import fnmatch
 import logging
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,7 +27,7 @@ from twinlens.model.checkpoint import Checkpoint
 from twinlens.model.failure import as_setup_error
 from twinlens.model.libraries import Library, library_of, load_library
 from twinlens.model.names import find_repository
-from twinlens.model.readers import exported, find_layout
+from twinlens.model.readers import exported, find_layout, huggingface
 from twinlens.model.spec import TOWERS, Tower
 from twinlens.system.cpus import usable_cpus
 
@@ -95,15 +95,16 @@ def _fetch(source: str, weights: Path | None, folder: Path) -> Path:
         open_clip: Any = load_library("open_clip")
         open_clip.assemble(source, weights, folder)
     else:
-        hub.download(find_repository(source), folder, partial(_checkpoint_files, source))
+        hub.download(find_repository(source, to_export=True), folder, partial(_checkpoint_files, source))
     return folder
 
 
-def _checkpoint_files(name: str, files: list[str]) -> list[str]:
+def _checkpoint_files(name: str, files: list[str], fetch: Callable[[str], Path]) -> list[str]:
     """What transformers reads, where a repository has its weights, and otherwise what the server would."""
     weights = fnmatch.filter(files, "model*.safetensors") or fnmatch.filter(files, "pytorch_model*.bin")
     if not (weights and "config.json" in files):
         return find_layout(name, files).select(files)
+    huggingface.check_config(fetch("config.json"), to_export=True)
     return weights + [
         file for file in files if "/" not in file and file.endswith((".json", ".txt", ".model"))
     ]

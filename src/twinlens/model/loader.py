@@ -1,7 +1,9 @@
 """Finds a model in the cache, or downloads and builds it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from twinlens.inputs.spec import ImageSpec, Resize, TextSpec
@@ -15,7 +17,7 @@ from twinlens.model.spec import ModelSpec
 
 
 def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> Model:
-    """`name` is a folder, hub id or known name. `resize` overrides the checkpoint's way of making squares."""
+    """`name` is a folder, ORG/NAME[@REV] or a known name. `resize` overrides the checkpoint's own."""
     root = cache_dir.expanduser().resolve() / cache.FORMAT
     local = Path(name).expanduser()
     is_local = bool(name) and local.is_dir()
@@ -30,13 +32,22 @@ def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> M
     key = cache.recall(record)
     if not key or cache.find_damage(root / "models" / key, _is_small):
         if not is_local and not (record.exists() and source.is_dir()):  # a record follows a whole download
-            hub.download(repository, source, lambda files: find_layout(name, files).select(files))
+            hub.download(repository, source, partial(_select, name))
         checkpoint = Checkpoint(name, source)
         key = checkpoint.key()
         cache.ensure(root / "models" / key, checkpoint.build, _is_small)
         cache.remember(record, key)
     folder = root / "models" / key
     return Model(_read_spec(name, folder, resize), source, folder)
+
+
+def _select(name: str, files: list[str], fetch: Callable[[str], Path]) -> list[str]:
+    layout = find_layout(name, files)
+    if layout.module == "huggingface":
+        from twinlens.model.readers.huggingface import check_config
+
+        check_config(fetch("config.json"))
+    return layout.select(files)
 
 
 def _is_small(file: str) -> bool:

@@ -47,8 +47,15 @@ NAMES = (
     "LABSE-Vit-L-14",
     *(f"XLM-Roberta-Large-Vit-{size}" for size in ("B-32", "B-16Plus", "L-14")),
 )
+# clip-as-service's names for Chinese-CLIP, and the checkpoints that transformers reads.
+_CHINESE = {
+    "cn-clip/vit-b-16": "OFA-Sys/chinese-clip-vit-base-patch16",
+    "cn-clip/vit-l-14": "OFA-Sys/chinese-clip-vit-large-patch14",
+    "cn-clip/vit-l-14-336": "OFA-Sys/chinese-clip-vit-large-patch14-336px",
+    "cn-clip/vit-h-14": "OFA-Sys/chinese-clip-vit-huge-patch14",
+}
 # OpenAI's way to write an architecture only looks like a hub id.
-_HUB_ID = re.compile(r"(?!ViT-\w/\d)[\w.-]+/[\w.-]+", re.IGNORECASE)
+_HUB_ID = re.compile(r"(?!ViT-\w/\d)[\w.-]+/[\w.-]+(@\w[\w./-]*)?", re.IGNORECASE)
 
 
 def _key(name: str) -> str:
@@ -68,8 +75,15 @@ def canonical_name(name: str) -> str:
     return _OWNER + known if known else name
 
 
-def find_repository(name: str) -> str:
+def find_repository(name: str, *, to_export: bool = False) -> str:
     """The hub id that `name` is or stands for."""
+    if name.lower().startswith("cn-clip/"):
+        chinese = _CHINESE.get(name.lower())
+        if chinese and to_export:
+            return chinese
+        fix = f"run `twinlens export {chinese} ./chinese-clip`, and serve that folder"
+        others = "only its ViT-B-16, ViT-L-14, ViT-L-14-336 and ViT-H-14 have checkpoints for transformers"
+        raise ServiceError(Code.SETUP, f"{name} is Chinese-CLIP: {fix if chinese else others}")
     repository = canonical_name(name)
     if _HUB_ID.fullmatch(repository):
         return repository

@@ -55,7 +55,6 @@ def test_the_command_exports_pickled_weights_from_the_hub(
     monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
     (pickled / "flax_model.msgpack").write_text("unused")
     fake_hub.repositories["org/old"] = pickled
-    assert "twinlens export" in refusal(load_model, "org/old", tmp_path / "cache")
     assert cli.main(["export", "org/old", str(tmp_path / "new/out")]) == 0
     assert "text tower: least cosine" in capsys.readouterr().out
     assert "flax_model.msgpack" not in fake_hub.fetched

@@ -107,6 +107,7 @@ class _TextTower(torch.nn.Module):
 
 
 def _model(folder: Path) -> Any:
+    huggingface.check_config(folder / "config.json", to_export=True)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with only_tensors():

@@ -86,6 +86,12 @@ LAYOUTS = (
         Layout("open_clip", required=("open_clip_config.json", weights), optional=("*token*.json",))
         for weights in ("open_clip*model.safetensors", "open_clip_pytorch_model.bin")
     ),
+    # Last, so that a repository with other weights too is read from those, and keeps its fingerprint.
+    Layout(
+        "huggingface",
+        required=("config.json", "pytorch_model*.bin", "p*rocessor_config.json", "tokenizer.json"),
+        optional=("tokenizer_config.json",),
+    ),
 )
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from safetensors import safe_open
 from twinlens.inputs.spec import ImageSpec, TextSpec
 from twinlens.model.graph import Graph
 from twinlens.model.open_clip_config import OPENAI_MEAN, OPENAI_STD
+from twinlens.model.readers import pickled
 from twinlens.model.spec import ModelSpec, Tower
 from twinlens.model.towers import ACTIVATIONS, Architecture, Array, TowerBuilder
+from twinlens.wire.errors import Code, ServiceError
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,21 @@ def model_type(folder: Path) -> Any:
     return _json(folder / "config.json").get("model_type")
 
 
+def check_config(path: Path, *, to_export: bool = False) -> None:
+    """Refuse what the config alone shows to be unsupported."""
+    kind = _json(path).get("model_type")
+    if kind == "siglip2":  # at a fixed size, SigLIP2 says "siglip"
+        problem = "is a NaFlex model, whose images vary in size: use a SigLIP2 with a size in its name"
+    elif kind not in FAMILIES and not to_export:
+        problem = f"cannot be served as it is, since its model_type is {kind}: try `twinlens export`"
+    else:
+        return
+    raise ServiceError(Code.SETUP, f"the checkpoint {problem}")
+
+
 def _family(folder: Path) -> Family:
-    if (kind := model_type(folder)) not in FAMILIES:
-        raise ValueError(f"its model_type is {kind}, not {' or '.join(FAMILIES)}: try `twinlens export`")
-    return FAMILIES[kind]
+    check_config(folder / "config.json")
+    return FAMILIES[model_type(folder)]
 
 
 def _config(folder: Path, part: str) -> dict[str, Any]:
@@ -110,8 +124,10 @@ def _config(folder: Path, part: str) -> dict[str, Any]:
 
 def _weights(folder: Path) -> Callable[[str], Array]:
     files = [safe_open(path, "numpy") for path in sorted(folder.glob("model*.safetensors"))]
-    holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118  (not a dict)
-    return lambda name: holders[name].get_tensor(name).astype(np.float32, copy=False)
+    tensors: dict[str, Any] = {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
+    for path in () if files else folder.glob("pytorch_model*.bin"):
+        tensors |= pickled.read_tensors(path)
+    return lambda name: tensors[name]().astype(np.float32, copy=False)
 
 
 def _image_spec(folder: Path) -> ImageSpec:
