@@ -18,7 +18,7 @@ def run(parsed: argparse.Namespace) -> int:
     topology = load_topology(parsed.flow, given_settings(parsed))
     with Supervisor(topology.limits.stall_timeout, topology.server.drain_timeout, None) as supervisor:
         try:
-            models, _ = prepare(topology, supervisor)
+            models, _ = prepare(topology, supervisor, repair=True)
         except Interrupted:
             raise KeyboardInterrupt from None
     for name in models:

@@ -40,7 +40,9 @@ class GatewayPlan(NamedTuple):
 MakeGateway = Callable[[Topology, GatewayPlan], Server]
 
 
-def prepare(topology: Topology, supervisor: Supervisor) -> tuple[dict[str, Model], list[BackendSpec]]:
+def prepare(
+    topology: Topology, supervisor: Supervisor, *, repair: bool = False
+) -> tuple[dict[str, Model], list[BackendSpec]]:
     """Download and build the models, and choose each device's precision, one at a time so that timings hold."""
 
     def run_for(deployment: Deployment, job: Callable[[], Any]) -> Any:
@@ -57,6 +59,8 @@ def prepare(topology: Topology, supervisor: Supervisor) -> tuple[dict[str, Model
         if each.model and topology.server.stage in (None, GATEWAY, each.name):
             if each.model not in models:
                 models[each.model] = run_for(each, each.settings.load_model)
+                if repair:
+                    run_for(each, models[each.model].repair)
             if each.role == "encode" and topology.server.stage != GATEWAY:
                 for settings in _replicas(topology, each, 1):
                     backends.append(run_for(each, partial(choose_for, models[each.model], settings)).backend)
