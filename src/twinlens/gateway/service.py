@@ -17,7 +17,16 @@ from twinlens.runtime.pool import Pool
 from twinlens.system import metrics
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import FINGERPRINT_KEY, Request
-from twinlens.wire.requests import ITEM_ERRORS, MODEL, RESULTS, Capacity, docs_of, parameter, write_capacity
+from twinlens.wire.requests import (
+    ITEM_ERRORS,
+    MODEL,
+    PREVIEW,
+    RESULTS,
+    Capacity,
+    docs_of,
+    parameter,
+    write_capacity,
+)
 
 
 @dataclass
@@ -93,8 +102,8 @@ class Service:
         # Nothing that a client sends may steer the stages.
         request.header.ClearField("target_executor")
         request.header.ClearField("status")
-        if RESULTS in request.parameters.fields:
-            del request.parameters[RESULTS]
+        for name in {RESULTS, PREVIEW}.intersection(request.parameters.fields):
+            del request.parameters[name]
         return Job(request, load, pipeline, peer)
 
     async def answer(self, job: Job, held: ExitStack, *, waits: bool = False) -> Request:

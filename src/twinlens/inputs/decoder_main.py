@@ -8,8 +8,12 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
 from twinlens.inputs.limits import HeavyImage
+from twinlens.inputs.previews import Previewer
+from twinlens.inputs.spec import Preview
 from twinlens.system.allocator import keep_buffers_on_the_heap
 from twinlens.system.logs import as_service_error
 
@@ -29,6 +33,9 @@ def main() -> None:
         try:
             if isinstance(source, bytes):
                 return images.from_bytes(source, light_only=light_only)
+            if isinstance(source, Preview):
+                jpeg = Previewer(source.side, max_pixels).jpeg(source.data, light_only=light_only)
+                return np.frombuffer(jpeg, np.uint8)
             return images.from_array(source)
         except HeavyImage:
             return HeavyImage()

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.inputs.limits import HeavyImage
-from twinlens.inputs.spec import ImageSpec
+from twinlens.inputs.spec import ImageSpec, Preview
 from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller, FairQueue
 from twinlens.wire.errors import Code, ServiceError
 
-Source = bytes | NDArray[Any]
+Source = bytes | NDArray[Any] | Preview
 Pixels = NDArray[np.uint8]
 
 # A picture near the limits takes a small board minutes.

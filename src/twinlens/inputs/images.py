@@ -172,19 +172,22 @@ class ImagePreprocessor:
 
     def _resize(self, image: Image.Image, colours: Colours, box: Box, background: str) -> Image.Image:
         """Across, a strip at a time, and then down. The other order rounds and clips differently."""
-        size, filter_name = self._spec.size, self._spec.filter
+        (width, height), filter_name = self._resized_size(image.size), self._spec.filter
         left, top, right, bottom = box
-        reach = _FILTER_REACH * max(1, (bottom - top) / size)
+        reach = _FILTER_REACH * max(1, (bottom - top) / height)
         first, last = max(0, math.floor(top - reach)), min(image.height, math.ceil(bottom + reach))
 
         def across(strip: Image.Image) -> bytes:
             rgbx, rows = strip.tobytes("raw", "RGBX"), strip.height
-            return resample(rgbx, strip.size, (left, 0, right, rows), (size, rows), filter_name)
+            return resample(rgbx, strip.size, (left, 0, right, rows), (width, rows), filter_name)
 
         narrow = b"".join(map(across, colours.rgb_strips(first, last, background)))
-        box = (0, top - first, size, bottom - first)
-        square = resample(narrow, (size, last - first), box, (size, size), filter_name)
-        return Image.frombytes("RGB", (size, size), square, "raw", "RGBX")
+        box = (0, top - first, width, bottom - first)
+        resized = resample(narrow, (width, last - first), box, (width, height), filter_name)
+        return Image.frombytes("RGB", (width, height), resized, "raw", "RGBX")
+
+    def _resized_size(self, stored: Size) -> Size:
+        return self._spec.size, self._spec.size
 
 
 @contextlib.contextmanager

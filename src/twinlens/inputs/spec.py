@@ -22,6 +22,14 @@ class ImageSpec:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """Asks a decoder for a JPEG of a file, at most `side` pixels each way, in place of a model's pixels."""
+
+    data: bytes
+    side: int
+
+
+@dataclass(frozen=True)
 class TextSpec:
     # "clip", "canonicalize" and "whitespace" are open_clip's. "siglip" and "lower" (SigLIP2) are transformers'.
     clean: Literal["clip", "canonicalize", "whitespace", "siglip", "lower", "none"]

@@ -15,6 +15,8 @@ DROP_IMAGE_CONTENT = "drop_image_content"
 ITEM_ERRORS = "item_errors"
 # Picks the model for a Flow's own endpoints.
 MODEL = "model"
+# The side of a JPEG to put in each image's tags. Only the gateway may set it, since it makes replies large.
+PREVIEW = "twinlens_preview"
 
 # A match's scores, by their `op_name`.
 SCORE_NAMES = {"softmax": "clip_score", "cosine": "clip_score_cosine", "sigmoid": "clip_score_sigmoid"}

@@ -1,11 +1,13 @@
 """Turns images into uint8 pixels and texts into token ids."""
 
 import asyncio
+import base64
 from contextlib import AsyncExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from twinlens.inputs.decoders import Decoders, Source
+from twinlens.inputs.spec import Preview
 from twinlens.model import Model
 from twinlens.pipeline.items import caller_of, fail, pending, replace_content
 from twinlens.pipeline.settings import Limits, ModelSettings
@@ -17,7 +19,7 @@ from twinlens.system.logs import as_service_error
 from twinlens.wire.arrays import read_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import set_tags
+from twinlens.wire.requests import PREVIEW, parameter, set_tags
 from twinlens.wire.uris import decode_data_uri, is_data_uri
 
 if TYPE_CHECKING:
@@ -59,7 +61,8 @@ class Preprocess(Stage):
         if texts := [item for item in pending(request) if item.modality == "text"]:
             await self._tokenize(texts)
         images = [item for item in pending(request) if item.modality == "image"]
-        await asyncio.gather(*(self._decode(item, caller_of(request)) for item in images))
+        preview_side = int(parameter(request, PREVIEW) or 0)
+        await asyncio.gather(*(self._decode(item, caller_of(request), preview_side) for item in images))
 
     async def close(self) -> None:
         if "_fetcher" in vars(self):
@@ -79,13 +82,16 @@ class Preprocess(Stage):
                     set_tags(item, tokens=tokens.count, truncated=tokens.truncated)
                     replace_content(item, "tensor", tokens.ids)
 
-    async def _decode(self, item: Doc, caller: Caller) -> None:
+    async def _decode(self, item: Doc, caller: Caller, preview_side: int) -> None:
         self._images_in_progress += 1
         try:
             async with AsyncExitStack() as held:
                 source = await self._source(item, caller, held)
                 decoders = await held.enter_async_context(self._towers["image"].use())
                 pixels = await decoders.decode(source, caller)
+                if preview_side:
+                    jpeg = await decoders.decode(Preview(item.blob, preview_side), caller)
+                    set_tags(item, preview=base64.b64encode(jpeg.data).decode())
         except Exception as error:
             fail(item, as_service_error(error, "preprocess"))
         else:

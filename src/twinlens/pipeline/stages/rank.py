@@ -100,6 +100,6 @@ def _copy_tags(item: Doc, doc: Doc, *, strict: bool) -> int:
             raise error_about(doc, error.code, error.message)
         tag_error(doc, error)
     found = tags_of(item)
-    if found.get("truncated"):
-        set_tags(doc, truncated=True)
+    if shown := {name: found[name] for name in ("truncated", "preview") if found.get(name)}:
+        set_tags(doc, **shown)
     return int(found.get("tokens", 0))
