@@ -8,7 +8,7 @@ from pathlib import Path
 
 from twinlens.collection import npz as store
 from twinlens.collection.lists import STANDARD_INPUT, is_list
-from twinlens.collection.sources import image_stamp, looks_like_image
+from twinlens.collection.walk import image_stamp, looks_like_image
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.items import names_a_picture
 from twinlens.wire.suffixes import has_image_suffix

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from twinlens.collection.entries import Entry, Stamp, from_blob, real_path, to_blob, to_row
-from twinlens.collection.sources import HOUSEKEEPING
+from twinlens.collection.walk import HOUSEKEEPING
 
 # `entries` is the list as it will be. Each uses the vector of a stored `row`, unless it is `fresh`.
 _SCHEMA = """

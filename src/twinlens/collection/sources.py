@@ -2,8 +2,7 @@
 
 import os
 import sqlite3
-import stat
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, pairwise
@@ -11,21 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import twinlens
-from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, real_path, to_blob, to_row
+from twinlens.collection.entries import Entry, from_blob, from_row, real_path, to_blob, to_row
 from twinlens.collection.lists import LIST_SUFFIX, is_list, path_in, read_lines
-from twinlens.collection.npz import SUFFIX, UNFINISHED_SUFFIX
+from twinlens.collection.walk import Walk, image_stamp
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.items import Modality
-from twinlens.wire.suffixes import has_image_suffix
 
 if TYPE_CHECKING:
     from twinlens.client.results import Embedding, Vector
     from twinlens.client.session import Session
-
-# No server takes more, and the client would read it all to find that out.
-_LARGEST_FILE = 512 << 20
-# Hidden files, macOS's resource forks, and the thumbnails of Synology's file servers.
-HOUSEKEEPING = (".", "@eaDir")
 
 
 class Report(Protocol):
@@ -43,14 +36,12 @@ class Sources:
 
     def __init__(self, database: sqlite3.Connection, report: Report) -> None:
         self.kinds: set[Modality] = set()
-        # The real paths of the named and linked folders that had images.
-        self.folders: list[Path] = []
+        self._walk = Walk(report.cannot_read)
+        self.folders, self.skipped = self._walk.folders, self._walk.skipped
         self.repeats = 0
-        # Folders' other files, by ending.
-        self.skipped: Counter[str] = Counter()
         self._database = database
         self._report = report
-        self._place = self._added = 0
+        self._place = 0
         database.execute("CREATE TABLE sources (key UNIQUE, name, path, stamp, text, place)")
 
     def __len__(self) -> int:
@@ -74,7 +65,8 @@ class Sources:
     def add_path(self, name: str, *, literal: bool = False) -> None:
         self._place += 1
         if os.path.isdir(name):  # noqa: PTH112  (Path("") would be the current folder)
-            self._add_folder(Path(name))
+            for entry in self._walk.images(Path(name)):
+                self._add(entry)
         elif is_list(name):
             self._add_list(name, literal)
         else:
@@ -101,7 +93,6 @@ class Sources:
 
     def _add(self, entry: Entry, text: str = "") -> None:
         self.kinds.add(entry.kind)
-        self._added += 1
         row = (*to_row(entry), to_blob(text), self._place)
         added = self._database.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, ?, ?, ?, ?)", row)
         self.repeats += not added.rowcount
@@ -111,38 +102,6 @@ class Sources:
             self._add(Entry(name, absolute, str(image_stamp(absolute, hint))))
         except ValueError as error:
             self._report.cannot_read(name, error)
-
-    def _add_folder(self, named: Path) -> None:
-        # Links wait for the real folders, so that a folder that is reached both ways goes by its own name.
-        tops, seen = [named], set[Path]()
-        for top in tops:
-            folders, before = [top], self._added
-            while folders:
-                if (real := (folder := folders.pop()).resolve()) not in seen:
-                    seen.add(real)
-                    self._scan(folder, real, folders, tops)
-            if self._added > before:
-                self.folders.append(top.resolve())
-
-    def _scan(self, folder: Path, real: Path, folders: list[Path], links: list[Path]) -> None:
-        prefix = "" if folder == Path() else os.path.join(folder, "")  # noqa: PTH118
-        try:
-            with os.scandir(real) as listing:
-                for found in listing:
-                    if found.name.endswith(SUFFIX + UNFINISHED_SUFFIX):
-                        continue
-                    if found.name.startswith(HOUSEKEEPING):
-                        self.skipped["hidden"] += 1
-                    elif os.path.isdir(found) if found.is_symlink() else found.is_dir():  # noqa: PTH112
-                        (links if found.is_symlink() else folders).append(folder / found.name)
-                    elif has_image_suffix(found.name) or (
-                        "." not in found.name and looks_like_image(found.path)
-                    ):
-                        self._add_image(prefix + found.name, found.path)
-                    else:
-                        self.skipped[Path(found.name).suffix.lower()[:6] or "with no ending"] += 1
-        except OSError as error:
-            self._report.cannot_read(str(folder), error.strerror)
 
     def _add_list(self, name: str, literal: bool) -> None:
         hint, beside = "; --literal takes every line as a text", Path(name).parent
@@ -169,35 +128,3 @@ def gather(report: Report) -> Iterator[Sources]:
         raise ServiceError(
             Code.SETUP, f"cannot list the inputs in a temporary file ({error}): set TMPDIR"
         ) from None
-
-
-def image_stamp(path: str, hint: str = "") -> Stamp:
-    """Raises ValueError, with the cause, for a file that is not worth sending. `hint` follows "not an image"."""
-    try:
-        status = os.stat(path)  # noqa: PTH116  (a Path for every file would double the time of a scan)
-    except OSError as error:
-        raise ValueError(error.strerror) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError("a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file")
-    if not status.st_size:
-        raise ValueError("the file is empty")
-    if status.st_size > _LARGEST_FILE:
-        raise ValueError(f"larger than {_LARGEST_FILE >> 20} MiB")
-    if not looks_like_image(path):
-        raise ValueError(f"not an image{hint}")
-    return Stamp.of(status)
-
-
-def looks_like_image(name: str) -> bool:
-    if has_image_suffix(name):
-        return True
-    if not os.path.isfile(name):  # noqa: PTH113  (opening a FIFO would wait for ever)
-        return False
-    from twinlens.inputs.formats import identify
-
-    try:
-        with Path(name).open("rb") as file:
-            identify(file.read(512))
-    except (OSError, ServiceError):
-        return False
-    return True
