@@ -66,4 +66,5 @@ def cell(value: object) -> str:
     return "" if value is None else str(value)
 
 
-main()
+if __name__ == "__main__":
+    main()

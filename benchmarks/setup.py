@@ -29,11 +29,15 @@ class Setup:
         with local_server([f"--model={self.model}", *self.serve, *arguments]) as server:
             yield server
 
-    def flow_with(self, encode: type) -> str:
-        """The file of the default Flow with another encode executor."""
-        flow = self.work / f"{encode.__name__}.yml"
+    def flow_with(self, executor: type) -> str:
+        """The file of the default Flow with a subclass in place of encode, or any other executor at the end."""
+        flow = self.work / f"{executor.__name__}.yml"
         config = yaml.safe_load((FLOWS / "default.yml").read_text())
-        config["executors"][2] |= {"uses": encode.__name__, "py_modules": [encode.__module__]}
+        entry = {"uses": executor.__name__, "py_modules": [executor.__module__]}
+        if getattr(executor, "role", None) == "encode":
+            config["executors"][2] |= entry
+        else:
+            config["executors"].append({"name": "mine", **entry})
         flow.write_text(yaml.safe_dump(config))
         return str(flow)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from benchmarks.heavy_callers import FRAGILE
 from PIL import Image
 
 from tests.fixtures.servers import png, run_twinlens
 from twinlens.inputs.decoders import Decoders
 from twinlens.inputs.spec import ImageSpec
 
-FRAGILE = Path(__file__).with_name("fragile")
 SPEC = ImageSpec(8, "squash", "bilinear", (0, 0, 0), (1, 1, 1))
 
 
