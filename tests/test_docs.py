@@ -44,11 +44,27 @@ def test_example(default_server, code, output):
     )
 
 
-def test_the_example_flow_loads(tmp_path):
-    (flow,) = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/flows.md").read_text(), re.DOTALL)
+def blocks(language, page):
+    return re.findall(rf"```{language}\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("flow", blocks("yaml", "flows.md"), ids=lambda flow: str(len(flow)))
+def test_the_example_flows_load(tmp_path, monkeypatch, flow):
+    monkeypatch.setenv("MY_KEY", "key")
     (tmp_path / "flow.yml").write_text(flow)
-    stages = load_topology(str(tmp_path / "flow.yml"), {}).stages
-    assert [len(replicas) for replicas in stages.values()] == [1, 2, 2, 1, 1]
+    topology = load_topology(str(tmp_path / "flow.yml"), {})
+    assert all(len(topology.stages_of(model)) >= 4 for model in topology.models)
+
+
+def test_the_example_executor(serving, tmp_path):
+    executor, program = blocks("python", "flows.md")
+    (tmp_path / "memory.py").write_text(executor)
+    (tmp_path / "memory.yml").write_text(blocks("yaml", "flows.md")[-1])
+    with serving(tmp_path / "memory.yml") as server:
+        variables = environment(TWINLENS_SERVER=server.grpc)
+        run = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
+    printed = "It prints `{}`, and then `{}`.".format(*run.stdout.splitlines(), run.stderr, )
+    assert printed in (CHECKOUT / "docs/flows.md").read_text()
 
 
 def test_every_setting_is_documented():
