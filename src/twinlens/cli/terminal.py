@@ -5,7 +5,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
+from datetime import timedelta
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,6 +30,41 @@ def say(message: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Bar:
+    """A terminal gets a bar with an estimate, and a log a line now and then."""
+
+    def __init__(self) -> None:
+        self._action: str | None = None
+        self._done = 0
+        self._shown = ExitStack()
+
+    def show(self, action: str, done: int, total: int) -> None:
+        if action != self._action or done < self._done:
+            self._begin(action, total)
+        self._done, self.seconds = done, time.monotonic() - self._started
+        self.rate = f"{done / self.seconds:,.1f}/s"
+        self._bar.update(self._task, completed=done, description=self.rate)
+        if not self._bar.console.is_interactive and done and self.seconds >= self._last_line + _LINE_SECONDS:
+            self._last_line, left = self.seconds, timedelta(seconds=round(self.seconds * (total / done - 1)))
+            say(f"{action} {done:,} of {total:,}, {self.rate}, {left} left".lstrip())
+
+    def close(self) -> None:
+        self._shown.close()
+
+    def _begin(self, action: str, total: int) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+        self.close()
+        self._action, self._done, self._started, self._last_line = action, 0, time.monotonic(), 0.0
+        console = Console(stderr=True, soft_wrap=True)
+        columns = action, BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
+        self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("", total=total)
+        if console.is_interactive:
+            self._shown.enter_context(self._bar)
 
 
 class PrintedReport:
@@ -55,23 +91,12 @@ class PrintedReport:
             say(f"left out {counted(repeats, 'repeat')}")
 
     def progress(self, items: Iterator[T], total: int) -> Iterator[T]:
-        """A terminal gets a bar, and a log a line now and then."""
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-        console = Console(stderr=True, soft_wrap=True)
-        columns = BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
-        bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
-        task, started, last_line = bar.add_task("", total=total), time.monotonic(), 0.0
-        with bar if console.is_interactive else nullcontext():
+        with closing(Bar()) as bar:
+            bar.show("", 0, total)
             for done, item in enumerate(items, 1):
                 yield item
-                seconds = time.monotonic() - started
-                bar.update(task, advance=1, description=(rate := f"{done / seconds:,.1f}/s"))
-                if not console.is_interactive and seconds >= last_line + _LINE_SECONDS:
-                    last_line = seconds
-                    say(f"{done:,} of {total:,}, {rate}")
-        say(f"went through {counted(total, 'item')} in {seconds:.1f} s, {rate}")
+                bar.show("", done, total)
+        say(f"went through {counted(total, 'item')} in {bar.seconds:.1f} s, {bar.rate}")
 
     def sum_up(self) -> int:
         """Returns the exit status."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from twinlens.collection.entries import Entry, Stamp, from_blob, real_path, to_blob, to_row
+from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, real_path, to_blob, to_row
 from twinlens.collection.walk import HOUSEKEEPING
 
 # `entries` is the list as it will be. Each uses the vector of a stored `row`, unless it is `fresh`.
@@ -82,6 +82,18 @@ class Changes:
                     self.kept[nearest] += 1
                 else:
                     self.dropped += self._drop(path)
+
+    def renewed(self) -> list[tuple[str, Entry]]:
+        """Each entry whose path or stamp has changed, after the stored path whose vector it uses."""
+        rows = self._run(
+            "SELECT old.path, new.name, new.path, new.stamp FROM entries new JOIN stored old USING (row) "
+            "WHERE (new.path, new.stamp) != (old.path, old.stamp)"
+        )
+        return [(from_blob(old), from_row(new)) for old, *new in rows]
+
+    def removed(self) -> list[str]:
+        """The stored paths that have no entry any more."""
+        return [from_blob(key) for (key,) in self._run("SELECT key FROM stored EXCEPT SELECT key FROM entries")]
 
     def _follow_content(self, entry: Entry, now: Stamp) -> bool:
         # Renaming a folder leaves the stamps of its files as they were, so these need not be read.

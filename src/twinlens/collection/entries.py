@@ -32,6 +32,14 @@ class Stamp(NamedTuple):
     def parse(cls, text: str) -> Self:
         return cls(*text.split(":", 2))
 
+    @property
+    def size(self) -> int:
+        return int(self.status.partition("-")[0])
+
+    @property
+    def modified(self) -> int:
+        return int(self.status.partition("-")[2].rpartition("-")[0])
+
     def __str__(self) -> str:
         return ":".join(self)
 
