@@ -15,6 +15,8 @@ _COMMANDS = {
     "build": "download and build a model ahead of time",
     "embed": "write the vectors of files, folders and lines of text",
     "rank": "rank photos by a phrase, or labels for a photo",
+    "search": "search a folder of photos by a phrase or a photo",
+    "duplicates": "list the copies among a folder's photos",
     "export": "turn a checkpoint into a folder that serves without torch",
     "doctor": "list each back end as usable or not",
     "bench": "time a server",

@@ -93,7 +93,9 @@ class Changes:
 
     def removed(self) -> list[str]:
         """The stored paths that have no entry any more."""
-        return [from_blob(key) for (key,) in self._run("SELECT key FROM stored EXCEPT SELECT key FROM entries")]
+        return [
+            from_blob(key) for (key,) in self._run("SELECT key FROM stored EXCEPT SELECT key FROM entries")
+        ]
 
     def _follow_content(self, entry: Entry, now: Stamp) -> bool:
         # Renaming a folder leaves the stamps of its files as they were, so these need not be read.

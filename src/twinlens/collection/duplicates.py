@@ -3,9 +3,8 @@
 import io
 import os
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +14,9 @@ from PIL import ExifTags, Image
 
 from twinlens.collection.entries import Entry, Stamp
 from twinlens.collection.file_store import FileStore
-from twinlens.collection.pixels import SIDE, Floats, Squares, is_same_picture
+from twinlens.collection.pixels import Floats, Squares, is_same_picture
 from twinlens.index import Owner, Record
 from twinlens.inputs.formats import identify
-from twinlens.pipeline.settings import Limits
 from twinlens.wire.errors import ServiceError
 
 # A sketch is a picture's brightness in a square of this side.
@@ -98,7 +96,9 @@ class Copies:
         for picture in cluster:
             firsts = list(groups)
             distances = abs(self._sketches[firsts] - self._sketches[picture]).max(axis=1)
-            near = [firsts[row] for row in distances.argsort()[:_NEAREST] if distances[row] <= _CELL_TOLERANCE]
+            near = [
+                firsts[row] for row in distances.argsort()[:_NEAREST] if distances[row] <= _CELL_TOLERANCE
+            ]
             first = next((first for first in near if are_copies(first, picture)), picture)
             groups.setdefault(first, []).extend(self._files[picture])
         return [paths for files in groups.values() if len(paths := _without_links(files)) > 1]

@@ -17,7 +17,9 @@ _CHUNK = 1024
 class FileStore(SqliteStore):
     """Each record has its file's stamp in the tag `stamp`."""
 
-    def differences(self, found: Mapping[str, Entry], folders: Sequence[Path]) -> tuple[list[Entry], set[str]]:
+    def differences(
+        self, found: Mapping[str, Entry], folders: Sequence[Path]
+    ) -> tuple[list[Entry], set[str]]:
         """The files found in `folders` that are not stored as they are now, and the stored ones not found."""
         stored = {}
         for prefix in prefixes(folders):

@@ -1,12 +1,11 @@
 """Reads new and changed files into the stores, and remembers those that cannot be read."""
 
-import random
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import TypeVar
@@ -104,7 +103,8 @@ class Indexing:
         if not (first := list(islice(files, 1))):
             return
         ahead, behind = tee(chain(first, files))
-        session = replace(self.session(), batch_size=_BATCH)
+        session = self.session()
+        session.batch_size = _BATCH
         with closing(session.stream(Path(entry.path) for entry, _ in ahead)) as embeddings:
             for embedding, (entry, sketched) in zip(embeddings, behind, strict=True):
                 if embedding.vector is None:

@@ -4,10 +4,12 @@ import hashlib
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 
@@ -25,7 +27,6 @@ from twinlens.model.spec import TOWERS, Tower
 from twinlens.pipeline.settings import Limits, from_variables
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.requests import ModelInfo
-
 
 
 class Picture(NamedTuple):
@@ -59,6 +60,9 @@ class Library:
             raise ServiceError(Code.NOT_FOUND, f"cannot read {folder}: {cause}")
         self._folder, self._home, self._connect = folder, cache_dir / "photos", connect
         self._limits = Limits.among(from_variables())
+        # The index tells what the photos show, so it is private. The store reports a folder that cannot be made.
+        with suppress(OSError):
+            self._home.mkdir(0o700, parents=True)
         self._sketches = FileStore(self._home / "sketches.sqlite", SKETCHES)
         self._opened = ExitStack()
         self._opened.callback(self._sketches.close)
@@ -145,9 +149,16 @@ class Library:
         entries = sorted(self._indexed.copy().values(), key=lambda entry: -Stamp.parse(entry.stamp).modified)
         return list(map(_picture, entries[:limit]))
 
-    def vector(self, query: Query, plus: Sequence[Query] = (), minus: Sequence[Query] = ()) -> Vector:
+    def vector(
+        self,
+        query: Query,
+        plus: Sequence[Query],
+        minus: Sequence[Query],
+        was_cut: Callable[[str], None] = _ignore,
+    ) -> Vector:
         """What `search` looks for."""
-        total = sum(map(self._encode, (query, *plus))) - sum(map(self._encode, minus))
+        encode = partial(self._encode, was_cut=was_cut)
+        total = sum(map(encode, (query, *plus))) - sum(map(encode, minus))
         if (length := np.linalg.norm(total)) < 0.01:
             raise ServiceError(Code.INVALID, "what is taken away cancels the query")
         return np.asarray(total / length)
@@ -162,7 +173,9 @@ class Library:
             # The store also has files that the walk did not find, such as those of an unmounted disk.
             for asked in (limit * 4**power for power in count()):
                 matches = store.search(vector, asked, prefix=prefix)
-                present = [(_picture(indexed[path]), cosine) for path, cosine, _ in matches if path in indexed]
+                present = [
+                    (_picture(indexed[path]), cosine) for path, cosine, _ in matches if path in indexed
+                ]
                 if len(present) >= limit or len(matches) < asked:
                     break
             best += present
@@ -174,14 +187,16 @@ class Library:
         copies, groups = Copies(self._sketches, self._prefixes, indexed), []
         with (
             closing(Squares(SIDE, self._limits)) as squares,
-            closing(in_threads(lambda each: copies.groups(each, squares), clusters := copies.clusters())) as done,
+            closing(
+                in_threads(lambda each: copies.groups(each, squares), clusters := copies.clusters())
+            ) as done,
         ):
             for number, (_, found) in enumerate(done, 1):
                 groups += [[_picture(indexed[path]) for path in paths] for paths in found]
                 progress("comparing", number, len(clusters))
         return sorted(groups, key=lambda group: group[0].name)
 
-    def _encode(self, query: Query) -> Vector:
+    def _encode(self, query: Query, was_cut: Callable[[str], None]) -> Vector:
         if isinstance(query, Picture):
             if record := self._open_model()[1].get(query.path):
                 return record.vector
@@ -190,6 +205,8 @@ class Library:
         (encoded,) = self._session("text" if is_text else "image").stream([Text(query) if is_text else query])
         if encoded.vector is None:
             raise ServiceError(Code.INVALID, f"the query: {encoded.error}")
+        if encoded.truncated:
+            was_cut(str(query))
         return encoded.vector
 
     def _session(self, tower: Tower) -> Session:
@@ -205,7 +222,10 @@ class Library:
             if not self._model:
                 info = self._session("image" if "image" in self._sessions else "text").info()
                 owner = Owner(info.model, info.fingerprint, info.dimensions)
-                self._model = info, FileStore(self._home / f"{info.fingerprint}.sqlite", owner)
+                self._model = (
+                    info,
+                    FileStore(self._home / f"{quote(info.fingerprint, safe='')}.sqlite", owner),
+                )
                 self._opened.callback(self._model[1].close)
             return self._model
 

@@ -1,19 +1,14 @@
 """Small squares of pictures' pixels, and whether two of them show the same picture."""
 
 import asyncio
-import io
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags
 
 from twinlens.inputs.decoders import Decoders
-from twinlens.inputs.formats import identify
 from twinlens.inputs.spec import ImageSpec
 from twinlens.pipeline.settings import Limits
 from twinlens.system.cpus import usable_cpus
-from twinlens.wire.errors import Code, ServiceError
 
 Floats = NDArray[np.float32]
 

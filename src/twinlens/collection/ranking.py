@@ -22,6 +22,9 @@ class Candidates:
         kinds = {"image" if is_image else "text" for is_image in set(map(bool, self.paths))}
         self.stored_kinds = kinds & {only} if only else kinds
 
+    def named(self, row: int) -> tuple[str, str]:
+        return self.names[row], self.paths[row]
+
     def compare(self, query: Floats, encoded: Iterable[tuple[Entry, Floats]]) -> tuple[list[int], Floats]:
         """Rows of `names` and `paths`, and their cosines. One that is given twice has its latest vector."""
         cosines = [block @ query for each in self._saved for block in each.blocks("vectors")]
