@@ -18,7 +18,6 @@ pytest_plugins = [
 def pytest_collection_modifyitems(items):
     """A unit test needs no server and no model."""
     for item in items:
-        if item.path.parent.name in UNIT_FOLDERS and not {"cache_dir", "default_server"} & set(
-            item.fixturenames
-        ):
+        is_light = item.path.parent.name in UNIT_FOLDERS and not item.get_closest_marker("real_model")
+        if is_light and not {"cache_dir", "default_server"} & set(item.fixturenames):
             item.add_marker("unit")

@@ -63,7 +63,10 @@ def test_the_example_executor(serving, tmp_path):
     with serving(tmp_path / "memory.yml") as server:
         variables = environment(TWINLENS_SERVER=server.grpc)
         run = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
-    printed = "It prints `{}`, and then `{}`.".format(*run.stdout.splitlines(), run.stderr, )
+    printed = "It prints `{}`, and then `{}`.".format(
+        *run.stdout.splitlines(),
+        run.stderr,
+    )
     assert printed in (CHECKOUT / "docs/flows.md").read_text()
 
 
