@@ -28,7 +28,8 @@ RUN cd /recipe && sed -i '/^onnxruntime==/d' constraints.txt && python dependenc
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl && pip check
 # NVIDIA's container runtime reads these, and mounts the driver.
-ENV HOME=/tmp NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts it in /usr/local/nvidia instead, and leaves the library path to the image.
+ENV HOME=/tmp LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 
 FROM base AS runtime

@@ -1,7 +1,9 @@
+import onnx
 import pytest
 
 from tests.backends.contract import check_backend
 from twinlens.backends import AUTOMATIC, Placement, load_runtime, parse_backend
+from twinlens.backends.devices import BackendSpec, Kind
 from twinlens.model import load_model
 from twinlens.model.spec import TOWERS
 from twinlens.wire.errors import Code, ServiceError
@@ -82,6 +84,9 @@ def test_an_accelerator_s_graph_and_shapes_pass_the_contract_on_the_cpu(
 
     def on_cpu(graph, options, providers):
         asked.extend(providers)
+        if device == "coreml":  # it cannot read weights from another file
+            graph = graph.read_bytes()
+            assert not any(tensor.external_data for tensor in onnx.load_from_string(graph).graph.initializer)
         return real(graph, options, runtime._CPU)
 
     monkeypatch.setattr(runtime, "_session", on_cpu)
@@ -111,3 +116,21 @@ def test_an_accelerator_s_graph_and_shapes_pass_the_contract_on_the_cpu(
 def test_a_spec_knows_what_its_device_asks_of_the_processor(text, shares_processor, feeding_cores):
     spec = parse_backend(text)
     assert (spec.shares_processor, spec.feeding_cores) == (shares_processor, feeding_cores)
+
+
+def test_an_intel_gpu_s_network_has_a_bounded_batch_and_is_kept_for_each_driver(
+    tiny_clip, tmp_path, monkeypatch
+):
+    import openvino
+
+    model, runtime = load_model(str(tiny_clip), tmp_path), load_runtime("openvino")
+    on_the_cpu_plugin = Placement(BackendSpec("openvino", "CPU", Kind.INTEL_GPU), "fp32", 1)
+    for count, driver in ((1, "24.1"), (1, "24.1"), (2, "25.2")):
+        monkeypatch.setattr(
+            openvino.Core, "get_property", lambda _, __, name, d=driver: {"GPU_DRIVER_VERSION": d}[name]
+        )
+        check_backend(runtime.open_backend(model, "image", on_the_cpu_plugin), model, "image")
+        blobs = list(model.folder.rglob("network.blob"))
+        assert len(blobs) == count
+    network = openvino.Core().import_model(blobs[0].read_bytes(), "CPU")
+    assert str(network.input().partial_shape) == "[1..16,32,32,3]"

@@ -1,6 +1,7 @@
 import shutil
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from PIL import Image, ImageOps
 
 from tests.fixtures.checkpoints import TINY_DIMENSIONS, reference_image_vectors, reference_text_vectors
 from twinlens import probes
-from twinlens.backends import parse_backend
+from twinlens.backends import openvino, parse_backend
 from twinlens.inference.encoder import Choice, Encoder
 from twinlens.inference.selection import choose
 from twinlens.inputs.images import ImagePreprocessor
@@ -106,6 +107,26 @@ def test_output_without_a_direction_is_a_retryable_error(scale, tiny_siglip2, ca
     with pytest.raises(ServiceError, match="not finite") as raised:
         encoder.encode("image", np.ones((1, 32, 32, 3), np.uint8))
     assert raised.value.code == Code.UNAVAILABLE
+
+
+@pytest.mark.parametrize("wrong", [-1, np.nan])
+@pytest.mark.parametrize("backend", ["openvino:CPU", "openvino:GPU"])
+def test_a_back_end_that_is_wrong_only_in_its_largest_batch_is_refused(
+    backend, wrong, tiny_siglip2, tmp_path, monkeypatch
+):
+    model = load_model(str(tiny_siglip2), tmp_path)
+    inputs, expected = model.reference("image")
+
+    def run(batch, alone=False):
+        vectors = expected[[[np.array_equal(item, each) for each in inputs].index(True) for item in batch]]
+        vectors[15:] *= wrong
+        return vectors
+
+    faulty = SimpleNamespace(description="faulty", batch_sizes=(1, 8, 16), run=run, close=list)
+    monkeypatch.setattr(openvino, "check", lambda _: ("fp32",))
+    monkeypatch.setattr(openvino, "open_backend", lambda *_: faulty)
+    with pytest.raises(ServiceError, match=r"faulty disagrees .* in a batch of 16"):
+        choose(model, backend, threads=1, towers=("image",))
 
 
 def test_a_tower_that_is_not_loaded_is_refused(tiny_siglip2, cache_dir):

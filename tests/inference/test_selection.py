@@ -146,6 +146,23 @@ def test_nothing_is_said_of_a_gpu_that_is_absent_or_hidden(card, visible, plug_i
     assert choose(model, threads=1).passed_over == ()
 
 
+def test_a_board_s_device_is_passed_over_if_it_strays(plug_in, device, model, tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/mali0").touch()
+    device.ways["fp32", "image"] = (4, 0.995)
+    choice = choose(model, threads=1)
+    assert choice.backend.shares_processor
+    assert choice.passed_over == ("armnn's image vectors stray from fp32 further than auto allows",)
+
+
+def test_a_choice_that_twinlens_0_1_remembered_still_holds(device, model):
+    device.ways = {"fp32": (4, 1)}
+    choose(model, "openvino", threads=1, towers=("text",))
+    (file,) = (path for path in (model.folder / "choices").iterdir() if not path.suffix)
+    cache.remember(file, ["openvino:CPU", {"text": "int8"}, {"text": "fp32"}])
+    assert choose(model, "openvino", threads=1, towers=("text",)).precisions == {"text": "int8"}
+
+
 def test_cpu_leaves_a_faster_gpu_alone(plug_in, device, model):
     plug_in(NVIDIA)
     device.faults.clear()

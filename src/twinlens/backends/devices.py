@@ -27,7 +27,7 @@ DEVICES = {
 _ON_THE_PROCESSOR = ("openvino:CPU", "onnxruntime:cpu")
 # The names that stand for the best of several back ends. TensorRT, CoreML and Intel's NPU take minutes to compile.
 AUTOMATIC = {
-    "auto": ("torch:cuda:0", "onnxruntime:cuda:0", "openvino:GPU", *_ON_THE_PROCESSOR),
+    "auto": ("rknn", "armnn", "torch:cuda:0", "onnxruntime:cuda:0", "openvino:GPU", *_ON_THE_PROCESSOR),
     "cpu": _ON_THE_PROCESSOR,
 }
 
@@ -49,6 +49,11 @@ class BackendSpec:
     def feeding_cores(self) -> int:
         """How many cores' decoding the device can take, or 0 where it is itself the limit."""
         return 16 if self.kind in (Kind.CUDA, Kind.TENSORRT) else 0
+
+    @property
+    def is_precompiled(self) -> bool:
+        """Whether it runs only the towers for which the model has a file that was compiled beforehand."""
+        return self.kind in (Kind.MALI, Kind.ROCKCHIP)
 
     def __str__(self) -> str:
         return f"{self.runtime}:{self.device}" if self.device else self.runtime

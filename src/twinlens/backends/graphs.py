@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from twinlens.backends.base import Placement
 from twinlens.backends.machine import describe_machine
@@ -41,9 +42,12 @@ def compiled_folder(model: Model, tower: Tower, placement: Placement) -> Path:
     return model.folder / f"{tower}-{spec.runtime}-{cache.digest(how, describe_machine([spec]))}"
 
 
-def compiled(model: Model, tower: Tower, placement: Placement, build: Callable[[Path], None]) -> Path | None:
-    """That folder, once `build` has filled it, or None where it cannot be kept."""
+def compiled(
+    model: Model, tower: Tower, placement: Placement, build: Callable[[Path], Any], driver: str = ""
+) -> Path | None:
+    """That folder, or one in it for each `driver`, once `build` has filled it. None where it cannot be kept."""
+    folder = compiled_folder(model, tower, placement) / (driver and cache.digest(driver))
     try:
-        return None if placement.trial else cache.ensure(compiled_folder(model, tower, placement), build)
+        return None if placement.trial else cache.ensure(folder, build)
     except ServiceError:
         return None

@@ -8,19 +8,25 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from twinlens.backends import socs
 from twinlens.backends.devices import BackendSpec, Kind
 
 ROOT = Path("/")
 OPENCL_DRIVERS = "etc/OpenCL/vendors/*.icd"
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
-# What NVIDIA's driver leaves: on a PC, on a Jetson, and under WSL.
-_NVIDIA_FILES = ("dev/nvidia[0-9]*", "dev/nvgpu", "usr/lib/wsl/lib/libcuda.so.1")
+_DRIVER_FILES = {
+    # On a PC, on a Jetson, and under WSL.
+    Kind.CUDA: ("dev/nvidia[0-9]*", "dev/nvgpu", "usr/lib/wsl/lib/libcuda.so.1"),
+    Kind.MALI: ("dev/mali[0-9]",),
+}
 _PCI_VENDORS = {Kind.CUDA: "pci:v000010DE", Kind.INTEL_GPU: "pci:v00008086"}
 
 
 def describe_machine(specs: Iterable[BackendSpec]) -> list[str]:
     facts = [platform.system(), platform.machine(), *_cpu(), *_graphics_cards()]
-    facts += find_files(*_NVIDIA_FILES, OPENCL_DRIVERS, "dev/dri/render*", "dev/accel/*", "dev/dxg")
+    facts += find_files(
+        *_DRIVER_FILES[Kind.CUDA], OPENCL_DRIVERS, "dev/dri/render*", "dev/accel/*", "dev/dxg"
+    )
     facts += [os.environ.get(name, "unset") for name in ("CUDA_VISIBLE_DEVICES", "ONEDNN_MAX_CPU_ISA")]
     # A distribution's folder has its version in its name. importlib.metadata is slow to import and to ask.
     prefixes = tuple(f"{spec.runtime}{build}-" for spec in specs for build in ("", "_gpu"))
@@ -28,14 +34,14 @@ def describe_machine(specs: Iterable[BackendSpec]) -> list[str]:
     return facts + sorted(name.replace("-", " ") for name in installed if name.startswith(prefixes))
 
 
-def has_gpu(kind: Kind) -> bool:
-    """Whether the machine has such a GPU, with a working driver or not, that the user has not hidden."""
+def has_device(kind: Kind) -> bool:
+    """Whether the machine has such a GPU or NPU, with a working driver or not, that the user has not hidden."""
+    if kind is Kind.ROCKCHIP:
+        return socs.detect() is not None
     if kind is Kind.CUDA and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    on_the_bus = kind in _PCI_VENDORS and any(
-        card.startswith(_PCI_VENDORS[kind]) for card in _graphics_cards()
-    )
-    return on_the_bus or (kind is Kind.CUDA and bool(find_files(*_NVIDIA_FILES)))
+    on_the_bus = any(card.startswith(_PCI_VENDORS.get(kind, ())) for card in _graphics_cards())
+    return on_the_bus or bool(find_files(*_DRIVER_FILES.get(kind, ())))
 
 
 def find_files(*patterns: str) -> list[str]:

@@ -26,13 +26,14 @@ Session = Any
 Providers = list[tuple[str, dict[str, str]]]
 
 _CPU: Providers = [("CPUExecutionProvider", {})]
-_GPU_FIX = "it needs `./run install cuda` (see docs/backends.md), NVIDIA's driver 580 or newer"
+_GPU_FIX = "it needs NVIDIA's driver 580 or newer and `./run install cuda` (see docs/backends.md)"
 # Each device's provider, and what it takes to have it.
 _ACCELERATORS = {
     Kind.CUDA: ("CUDAExecutionProvider", _GPU_FIX),
     Kind.TENSORRT: ("TensorrtExecutionProvider", f"{_GPU_FIX}, and TensorRT 10"),
     Kind.COREML: ("CoreMLExecutionProvider", "CoreML needs macOS"),
 }
+_WHOLE = "whole.onnx"
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -112,21 +113,31 @@ def _accelerator_session(model: Model, tower: Tower, placement: Placement) -> Se
     kind, options, settings = placement.spec.kind, _options(), {}
     # TensorRT narrows a graph itself, and can then keep its norms in fp32.
     graph = model.graph(tower, "fp32" if kind is Kind.TENSORRT else placement.precision)
-    store = compiled_folder(model, tower, placement)
-    storable = cache.is_writable(model.folder) or (store.is_dir() and not placement.trial)
+    source: Path | bytes = graph
     if kind is Kind.TENSORRT:
         half = str(placement.precision == "fp16")
         settings = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
         settings |= _tensorrt_profile(graph, model.spec.text.context_length)
-        if storable:
+        store = compiled_folder(model, tower, placement)
+        if cache.is_writable(model.folder) or (store.is_dir() and not placement.trial):
             settings |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(store)}
     elif kind is Kind.COREML:
         # CoreML leaves to the CPU much of a graph whose shapes are free.
         options.add_free_dimension_override_by_name("batch", 1)
         options.add_free_dimension_override_by_name("length", model.spec.text.context_length)
-        settings = {"ModelFormat": "MLProgram"} | ({"ModelCacheDirectory": str(store)} if storable else {})
+        # It also fails to read weights that lie outside the graph's file.
+        kept = compiled(model, tower, placement, lambda draft: (draft / _WHOLE).write_bytes(_whole(graph)))
+        source = kept / _WHOLE if kept else _whole(graph)
+        settings = {"ModelFormat": "MLProgram"} | ({"ModelCacheDirectory": str(kept)} if kept else {})
     settings |= own_options("onnxruntime", placement.options)
-    return _session(graph, options, _providers(placement.spec, settings))
+    return _session(source, options, _providers(placement.spec, settings))
+
+
+def _whole(graph: Path) -> bytes:
+    import onnx
+
+    with as_setup_error(f"{graph} does not fit in the one file of 2 GB that CoreML needs", "use fp16"):
+        return onnx.load(graph).SerializeToString()
 
 
 def _tensorrt_profile(graph: Path, context_length: int) -> dict[str, str]:

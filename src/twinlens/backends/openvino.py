@@ -3,6 +3,7 @@
 import io
 import mmap
 import time
+from contextlib import suppress
 from pathlib import Path
 from queue import LifoQueue
 from typing import Any
@@ -22,6 +23,7 @@ from twinlens.system.cpus import tower_threads
 
 _FLOAT_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _GPU_BATCH_SIZES = (1, 2, 4, 8, 16)
+_DRIVER_VERSIONS = {Kind.INTEL_GPU: "GPU_DRIVER_VERSION", Kind.INTEL_NPU: "NPU_DRIVER_VERSION"}
 _BLOB = "network.blob"
 _RELEASE_SECONDS = 2.0
 
@@ -114,9 +116,12 @@ class _Network:
         # Fixed shapes compile to better code, and the NPU takes no others.
         on_cpu = self._spec.shares_processor
         single = len(cpu_batch_sizes(model.spec, tower)) == 1 if on_cpu else self._spec.kind is Kind.INTEL_NPU
-        self._free_sizes = (1 if single else -1, -1 if on_cpu else model.spec.text.context_length)
+        # Without a bound, a GPU allocates again at each larger batch.
+        batch = 1 if single else -1 if on_cpu else openvino.Dimension(1, _GPU_BATCH_SIZES[-1])
+        self._free_sizes = (batch, -1 if on_cpu else model.spec.text.context_length)
 
-        folder = compiled(model, tower, placement, self._export)
+        # What one driver compiled may not run on another.
+        folder = compiled(model, tower, placement, self._export, self._driver_version())
         self._blob = np.memmap(folder / _BLOB, np.uint8, "c") if folder else None
         self._release_at = 0.0
 
@@ -133,6 +138,12 @@ class _Network:
         if self._blob is not None and (now := time.monotonic()) > self._release_at:
             self._release_at = now + _RELEASE_SECONDS
             self._blob.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
+
+    def _driver_version(self) -> str:
+        if name := _DRIVER_VERSIONS.get(self._spec.kind):
+            with suppress(RuntimeError):  # the GPU's is not in the public interface
+                return str(self._core.get_property(self._spec.device, name))
+        return ""
 
     def _compile(self, config: dict[str, Any]) -> Any:
         graph = self._core.read_model(self._graph)

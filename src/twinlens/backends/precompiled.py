@@ -23,11 +23,11 @@ class Tensor(NamedTuple):
 
 
 def find_network(model: Model, folder: str, names: Sequence[str], fix: str) -> Path:
-    """The first of `names` that is in `folder` or, if that is empty, among the model's own files."""
+    """The first match of `names` in `folder` or, if that is empty, among the model's own files."""
     root = Path(folder).expanduser() if folder else model.source
     for name in names:
-        if (root / name).is_file():
-            return root / name
+        if found := min(filter(Path.is_file, root.glob(name)), default=None):
+            return found
     if not folder and (fetched := hub.download_extra(root, names)):
         return fetched
     raise ServiceError(Code.SETUP, f"{root} has no {' or '.join(names)}: {fix}")

@@ -34,8 +34,13 @@ class Choice:
     precisions: Mapping[Tower, Precision]
     # Which of the runtime's ways to run that precision.
     variants: Mapping[Tower, str] = field(default_factory=dict)
-    # For the start-up report: why each GPU of this machine that `auto` tried is not used.
+    # For the start-up report: why each GPU or NPU of this machine that `auto` tried is not used.
     passed_over: tuple[str, ...] = ()
+    # Set where a board's GPU or NPU takes one tower, and the other runs elsewhere. `backend` then has the images.
+    text_backend: BackendSpec | None = None
+
+    def backend_of(self, tower: Tower) -> BackendSpec:
+        return self.text_backend if tower == "text" and self.text_backend else self.backend
 
 
 class Encoder:
@@ -58,14 +63,14 @@ class Encoder:
     ) -> Self:
         """Open the towers, warm them up, and refuse to go on unless they give the reference vectors."""
         encoder = cls(model, {})
-        with ExitStack() as opened, as_setup_error(f"{choice.backend} cannot run {model.spec.name}"):
+        with ExitStack() as opened:
             opened.callback(encoder.close)
-            load_runtime(choice.backend.runtime).check(choice.backend)
             for tower in towers:
-                precision, variant = choice.precisions[tower], choice.variants.get(tower, "")
-                encoder._open(
-                    tower, Placement(choice.backend, precision, threads, options or {}, trial, variant)
-                )
+                spec, variant = choice.backend_of(tower), choice.variants.get(tower, "")
+                placement = Placement(spec, choice.precisions[tower], threads, options or {}, trial, variant)
+                with as_setup_error(f"{spec} cannot run {model.spec.name}"):
+                    load_runtime(spec.runtime).check(spec)
+                    encoder._open(tower, placement)
             opened.pop_all()
         return encoder
 
@@ -103,6 +108,22 @@ class Encoder:
             )
         return vectors / norms
 
+    def verify(self, tower: Tower, *, largest: bool = True) -> None:
+        """Raise unless a lone call and a call on a busy device, which may take different paths, are right."""
+        backend, (inputs, expected) = self._backend(tower), self._model.reference(tower)
+        sizes = backend.batch_sizes
+        for size, alone in ((sizes[-1] if largest else sizes[0], False), (sizes[0], True)):
+            items = (alone + np.arange(size)) % len(inputs)
+            vectors = backend.run(inputs[items], alone=alone)
+            with np.errstate(all="ignore"):
+                cosine = np.min(np.vecdot(vectors, expected[items]) / np.linalg.norm(vectors, axis=1))
+            if not cosine >= LEAST_SERVED_COSINE:
+                raise ServiceError(
+                    Code.SETUP,
+                    f"{backend.description} disagrees with the model's reference {tower} vectors "
+                    f"(cosine {cosine:.4f} in a batch of {size}); choose another precision or back end",
+                )
+
     def close(self) -> None:
         while self._backends:
             self._backends.popitem()[1].close()
@@ -113,7 +134,8 @@ class Encoder:
             self._backends[tower] = load_runtime(placement.spec.runtime).open_backend(
                 self._model, tower, placement
             )
-            self._verify(tower)
+            # On the processor the largest batch would slow every start, so `choose` tries it, once.
+            self.verify(tower, largest=not placement.spec.shares_processor)
         except Exception:
             # What was compiled may be damaged, or meant for another driver.
             if not (again and (folder := compiled_folder(self._model, tower, placement)).is_dir()):
@@ -140,18 +162,3 @@ class Encoder:
         for group in groups:
             for start in range(0, len(group), largest):
                 yield group[start : start + largest]
-
-    def _verify(self, tower: Tower) -> None:
-        """A back end may have one path for a lone call and another for a busy device: run both."""
-        reference, description = self._model.reference(tower), self._backends[tower].description
-        for index, alone in enumerate((False, True)):
-            try:
-                vector = self.encode(tower, reference.inputs[index : index + 1], alone=alone)[0]
-            except ServiceError as error:
-                raise ServiceError(Code.SETUP, f"{error}; choose another precision or back end") from error
-            if (cosine := vector @ reference.vectors[index]) < LEAST_SERVED_COSINE:
-                raise ServiceError(
-                    Code.SETUP,
-                    f"{description} disagrees with the model's reference {tower} vectors "
-                    f"(cosine {cosine:.4f}); choose another precision or back end",
-                )

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from twinlens import probes
-from twinlens.backends import parse_backend
-from twinlens.backends.rknn import socs
+from twinlens.backends import parse_backend, socs
 from twinlens.backends.rknn.export import export_rknn
 from twinlens.inference.encoder import Choice, Encoder
 from twinlens.inputs.images import ImagePreprocessor

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from twinlens.backends import AUTOMATIC, BackendSpec, load_runtime, parse_backend
 from twinlens.backends.base import HasVariants
-from twinlens.backends.machine import describe_machine, has_gpu
+from twinlens.backends.devices import Kind
+from twinlens.backends.machine import describe_machine, has_device
 from twinlens.inference.encoder import Choice, Encoder
 from twinlens.model import Model, cache
 from twinlens.model.failure import as_setup_error
 from twinlens.model.spec import TOWERS, Precision, Tower
-from twinlens.wire.errors import ServiceError
+from twinlens.wire.errors import Code, ServiceError
 
 __all__ = ["AUTOMATIC", "Choice", "choose"]
 
@@ -42,19 +43,25 @@ def choose(
 ) -> Choice:
     """Measure once for each model, machine and request, and remember the answer in the cache."""
     specs = [parse_backend(spec) for spec in AUTOMATIC.get(backend, [backend])]
+    if backend in AUTOMATIC:
+        specs = [spec for spec in specs if not spec.is_precompiled or has_device(spec.kind)]
     file = _result_file(model, specs, precision, sorted(towers), dict(options or {}))
-    if choice := _recall(file):
-        return choice
+    stored, is_final = _recall(file)
+    if stored and is_final:
+        return stored
 
     # Replicas that measured together would disturb each other.
     with cache.locked(file) if cache.is_writable(model.folder) else nullcontext():
-        if choice := _recall(file):
-            return choice
         choice, is_final = _Contest(model, precision, threads, towers, options or {}).run(specs)
-        if is_final and cache.is_writable(model.folder):
-            # Leaves the compiled towers in the cache, which may be read-only from here on.
-            Encoder.open(model, choice, threads=1, towers=towers, options=options).close()
-            cache.remember(file, [str(choice.backend), *astuple(choice)[1:]])
+        if (choice, is_final) != _recall(file):
+            for tower in towers:
+                # This also leaves the compiled tower in the cache, which may be read-only from here on.
+                encoder = Encoder.open(model, choice, threads=1, towers=(tower,), options=options)
+                with closing(encoder), as_setup_error(f"{encoder.description} cannot run its largest batch"):
+                    encoder.verify(tower)
+            record = [str(choice.backend), choice.precisions, choice.variants, choice.passed_over]
+            if cache.is_writable(model.folder):
+                cache.remember(file, [*record, str(choice.text_backend or ""), is_final])
         return choice
 
 
@@ -62,9 +69,14 @@ def _result_file(model: Model, specs: list[BackendSpec], *request: object) -> Pa
     return model.folder / "choices" / cache.digest(list(map(str, specs)), describe_machine(specs), *request)
 
 
-def _recall(file: Path) -> Choice | None:
-    stored = cache.recall(file)
-    return Choice(parse_backend(stored[0]), stored[1], stored[2], tuple(*stored[3:])) if stored else None
+def _recall(file: Path) -> tuple[Choice | None, bool]:
+    """The remembered choice, and whether it is final."""
+    if not (stored := cache.recall(file)):
+        return None, False
+    # twinlens 0.1 kept only the first three.
+    backend, precisions, variants, passed_over, text, is_final = stored + [[], "", True][len(stored) - 3 :]
+    text_backend = parse_backend(text) if text else None
+    return Choice(parse_backend(backend), precisions, variants, tuple(passed_over), text_backend), is_final
 
 
 class _Way(NamedTuple):
@@ -86,20 +98,46 @@ class _Contest:
     threads: int
     towers: tuple[Tower, ...]
     options: Mapping[str, str]
+    # Why each back end, or one of its towers, could not be used.
+    failures: dict[BackendSpec, ServiceError] = field(default_factory=dict)
 
     def run(self, specs: list[BackendSpec]) -> tuple[Choice, bool]:
-        """The choice, and whether it is final: a GPU that failed is worth trying at the next start."""
+        """The choice, and whether it is final: a device that failed is worth trying at the next start."""
         if len(specs) == 1 and len(ways := self._ways(specs[0])) == 1:
-            return _choice(specs[0], dict.fromkeys(self.towers, ways[0])), True
+            return _choice(dict.fromkeys(self.towers, (specs[0], ways[0]))), True
+        boards = [spec for spec in specs if spec.is_precompiled and len(specs) > 1]
+        placed = {tower: found for tower in self.towers if (found := self._on_a_board(boards, tower))}
+        if rest := [tower for tower in self.towers if tower not in placed]:
+            placed |= self._fastest([spec for spec in specs if spec not in boards], rest)
+        unused = [error for spec, error in self.failures.items() if has_device(spec.kind)]
+        is_final = all(isinstance(error.__cause__, _LASTING_CAUSES) for error in unused)
+        return _choice(placed, tuple(map(str, unused))), is_final
+
+    def _on_a_board(self, specs: list[BackendSpec], tower: Tower) -> tuple[BackendSpec, _Way] | None:
+        """The first that agrees. Whatever its speed, it leaves a small processor free for decoding."""
+        for spec in specs:
+            try:
+                if tower == "image" or spec.kind is not Kind.MALI:
+                    return spec, self._best(spec, tower, must_agree=True).way
+            except ServiceError as error:
+                self.failures.setdefault(spec, error)
+        return None
+
+    def _fastest(
+        self, specs: list[BackendSpec], towers: list[Tower]
+    ) -> dict[Tower, tuple[BackendSpec, _Way]]:
+        """One back end for all of these towers, since a second runtime costs memory."""
         entries: dict[BackendSpec, dict[Tower, _Result]] = {}
         failures: dict[BackendSpec, ServiceError] = {}
         for spec in specs:
             try:
-                entries[spec] = {tower: self._best(spec, tower) for tower in self.towers}
+                entries[spec] = {tower: self._best(spec, tower) for tower in towers}
             except ServiceError as error:
                 failures[spec] = error
         if not entries:
             raise failures[specs[-1]]
+        working = {spec.kind for spec in entries}
+        self.failures.update((spec, error) for spec, error in failures.items() if spec.kind not in working)
 
         def cost(spec: BackendSpec) -> tuple[int, float]:
             results = entries[spec].values()
@@ -108,11 +146,7 @@ class _Contest:
         winner = min(entries, key=cost)
         if cost(winner)[0]:
             log.warning("%s in %s strays from fp32 further than auto would allow", winner, self.precision)
-        working = {spec.kind for spec in entries}
-        unused = [spec for spec in failures if spec.kind not in working and has_gpu(spec.kind)]
-        choice = _choice(winner, {tower: result.way for tower, result in entries[winner].items()})
-        is_final = all(isinstance(failures[spec].__cause__, _LASTING_CAUSES) for spec in unused)
-        return replace(choice, passed_over=tuple(str(failures[spec]) for spec in unused)), is_final
+        return {tower: (winner, result.way) for tower, result in entries[winner].items()}
 
     def _ways(self, spec: BackendSpec) -> list[_Way]:
         """The most exact first."""
@@ -129,10 +163,10 @@ class _Contest:
             for variant in (runtime.variants(spec, precision) if isinstance(runtime, HasVariants) else [""])
         ]
 
-    def _best(self, spec: BackendSpec, tower: Tower) -> _Result:
+    def _best(self, spec: BackendSpec, tower: Tower, *, must_agree: bool = False) -> _Result:
         """Remembered by itself, so that a start with one tower and a start with both share their trials."""
         file = _result_file(self.model, [spec], self.precision, tower, dict(self.options))
-        if stored := cache.recall(file):
+        if (stored := cache.recall(file)) and (stored[2] or not must_agree):
             return _Result(_Way(*stored[0]), *stored[1:])
         best: _Result | None = None
         failures: dict[Precision, ServiceError] = {}
@@ -148,6 +182,10 @@ class _Contest:
                 best = result
         if not best:
             raise next(iter(failures.values()))
+        if must_agree and not best.agrees:
+            raise ServiceError(
+                Code.SETUP, f"{spec}'s {tower} vectors stray from fp32 further than auto allows"
+            )
         for precision, failure in failures.items():
             log.info("Passing over %s for %ss: %s", precision, tower, failure)
         if cache.is_writable(self.model.folder):
@@ -159,7 +197,7 @@ class _Contest:
         on_cpu = spec.shares_processor
         clock, threads = (time.process_time, 1) if on_cpu else (time.perf_counter, self.threads)
         inputs, expected = self.model.reference(tower)
-        choice = _choice(spec, {tower: way})
+        choice = _choice({tower: (spec, way)})
         opened = Encoder.open(
             self.model, choice, threads=threads, towers=(tower,), options=self.options, trial=True
         )
@@ -179,6 +217,8 @@ class _Contest:
         return _Result(way, seconds, bool(mean >= MEAN_PROBE_COSINE and least >= LEAST_PROBE_COSINE))
 
 
-def _choice(spec: BackendSpec, ways: Mapping[Tower, _Way]) -> Choice:
-    precisions = {tower: way.precision for tower, way in ways.items()}
-    return Choice(spec, precisions, {tower: way.variant for tower, way in ways.items()})
+def _choice(placed: Mapping[Tower, tuple[BackendSpec, _Way]], passed_over: tuple[str, ...] = ()) -> Choice:
+    first, *others = dict.fromkeys(placed[tower][0] for tower in TOWERS if tower in placed)
+    precisions = {tower: way.precision for tower, (_, way) in placed.items()}
+    variants = {tower: way.variant for tower, (_, way) in placed.items()}
+    return Choice(first, precisions, variants, passed_over, *others)

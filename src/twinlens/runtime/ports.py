@@ -1,6 +1,7 @@
 """Ports that stay ours while the processes that listen on them start and restart."""
 
 import ipaddress
+import platform
 import socket
 from contextlib import suppress
 
@@ -24,6 +25,13 @@ def reserve(host: str, port: int) -> socket.socket:
         holder.bind((host, port))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        if platform.system() != "Linux" and ipaddress.ip_address(holder.getsockname()[0]).is_unspecified:
+            # macOS gives a connection to the oldest socket on a wildcard address, listening or not.
+            # The UDP port of the same number takes none, and still keeps a second run out.
+            with holder as tcp:
+                holder = socket.socket(tcp.family, socket.SOCK_DGRAM)
+                holder.bind(tcp.getsockname())
+            return holder
     except OSError as error:
         holder.close()
         raise ServiceError(

@@ -11,8 +11,9 @@ import pytest
 
 from tests.backends.edge.npu import Binary, Npu
 from tests.backends.edge.simulator import simulator
+from twinlens.backends import socs
 from twinlens.backends.armnn.build import find_libraries
-from twinlens.backends.rknn import binary_name, driver, socs
+from twinlens.backends.rknn import binary_name, driver
 from twinlens.backends.rknn.export import export_rknn
 from twinlens.backends.rknn.inputs import CUSTOM_STRING
 from twinlens.backends.rknn.lowering import write_lowered

@@ -74,6 +74,9 @@ IOptimizedNetworkPtr armnn::Optimize(const INetwork& network, const std::vector<
     log() << "search=" << tuning_level << " tuning=" << read(tuning_file) << " kernels=" << read(cache)
           << " fp16=" << options.GetReduceFp32ToFp16()
           << " fast_math=" << option(options.GetModelOptions(), "FastMathEnabled").AsBool() << "\n";
+    if (options.GetReduceFp32ToFp16() && std::getenv("STANDIN_GPU_WILL_NOT_NARROW")) {
+        throw InvalidArgumentException("it cannot be narrowed");
+    }
     if (!save && !cache.empty() && read(cache) != "compiled") throw Exception("the kernel cache is damaged");
 
     auto optimized = real<IOptimizedNetworkPtr(const INetwork&, const std::vector<BackendId>&, const IDeviceSpec&,

@@ -96,7 +96,7 @@ int rknn_set_core_mask(uint64_t context, int mask) {
 }
 
 int rknn_query(uint64_t context, int query, void *answer, uint32_t size) {
-    uint32_t sizes[] = {[0] = 8, [1] = sizeof(attributes), [7] = 1024, [13] = sizeof(shape_list)};
+    uint32_t sizes[] = {[0] = 8, [1] = sizeof(attributes), [5] = 512, [7] = 1024, [13] = sizeof(shape_list)};
     if (query > 13 || size != sizes[query]) return INVALID_PARAMETER;
     int status = call("", 0, "query %" PRIu64 " %d %u", context, query, *(uint32_t *)answer);
     char *text = body;
@@ -109,7 +109,7 @@ int rknn_query(uint64_t context, int query, void *answer, uint32_t size) {
         sscanf(text, "%255s %d %d %u%n", found->name, &found->layout, &found->type, &found->rank, &used);
         text += used;
         numbers(&text, found->shape, found->rank);
-    } else if (query == 7) {
+    } else if (query == 5 || query == 7) {
         strncpy(answer, body, size);
     } else {
         shape_list *found = answer;

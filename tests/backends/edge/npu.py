@@ -46,6 +46,7 @@ class Npu:
 
     def __init__(self):
         self.cores = 3
+        self.version = "2.3.2 (429f97ae6b@2025-04-09T09:09:27)"
         self.binaries = {}
         self.contexts = {}
         self.calls = []
@@ -103,7 +104,7 @@ class Npu:
         assert self.contexts.pop(handle).state == "idle"
 
     def set_core_mask(self, _, handle, mask):
-        assert self.cores > 1
+        assert self.cores == 3, "only the RK3588 takes a core mask"
         assert 0 < mask < 1 << self.cores
         self.contexts[handle].mask = mask
 
@@ -112,6 +113,8 @@ class Npu:
         self.calls.append(f"query {query}")
         if query == 0:
             return [len(binary.inputs), 1]
+        if query == 5:
+            return self.version.encode()
         if query == 7:
             return binary.custom_string.encode()
         name, dtype, shape = binary.inputs[index]

@@ -74,6 +74,26 @@ def test_the_vit_agrees_with_onnx_runtime_and_fp16_is_really_narrower(networks, 
     assert errors["fp32"] < 2e-5 < errors["fp16"] < 0.05
 
 
+def test_a_network_that_is_already_fp16_runs_and_is_reported_as_fp16(armnn_prefix, clip, tiny_clip, tmp_path):
+    from tests.backends.edge.tflite import write_vit
+
+    (tmp_path / "visual").mkdir()
+    write_vit(tiny_clip, tmp_path / "visual/model.tflite", floats="float16")
+    backend = open_tower(clip, precision="fp16", folder=tmp_path)
+    assert backend.description == "armnn:CpuRef fp16"
+    check_backend(backend, clip, "image", least_cosine=0.999)
+    with pytest.raises(ServiceError, match="computes in fp16: use the precision fp16, or auto"):
+        open_tower(clip, precision="fp32", folder=tmp_path)
+
+
+def test_the_library_s_log_can_be_turned_on(networks, clip, capfd):
+    try:
+        open_tower(clip, folder=networks["armnn"], log="info").close()
+    finally:
+        shim.library().twinlens_log(-1)
+    assert "Info: ArmNN v" in capfd.readouterr().out
+
+
 def test_encoder_says_where_text_runs_and_agrees_with_transformers(networks, cache_dir):
     model = load_model(str(networks["nchw"]), cache_dir)
     choice = Choice(parse_backend("armnn:CpuRef"), dict.fromkeys(TOWERS, "fp32"))

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.backends.contract import check_backend
-from twinlens.backends import Placement, armnn, parse_backend
+from twinlens.backends import Placement, armnn, machine, parse_backend
 from twinlens.backends.armnn import opencl, shim
 from twinlens.backends.armnn.build import build
+from twinlens.inference.selection import choose
 from twinlens.wire.errors import ServiceError
 
 pytestmark = pytest.mark.vendor
@@ -75,6 +76,7 @@ def test_opencl_without_a_gpu_is_refused(model, monkeypatch):
 
 def test_kernels_are_reused_only_while_nothing_they_depend_on_changes(start, model, monkeypatch):
     def compiles_then_reuses(*arguments, **options):
+        options |= {"tuning_level": 0}
         loads = start(*arguments, **options) + start(*arguments, **options)
         assert seen(loads, "kernels") == ["nothing", "compiled"]
         return seen(loads, "fp16", "fast_math")[0]
@@ -90,11 +92,31 @@ def test_kernels_are_reused_only_while_nothing_they_depend_on_changes(start, mod
     compiles_then_reuses()
 
 
+@pytest.mark.parametrize(
+    ("types", "narrowed"), [({"floats": "float16"}, ["0"]), ({"weights": "float16"}, ["1", "0"])]
+)
+def test_a_network_in_fp16_loads_where_arm_nn_will_not_narrow_it(
+    types, narrowed, start, tiny_clip, tmp_path, monkeypatch
+):
+    from tests.backends.edge.tflite import write_vit
+
+    monkeypatch.setenv("STANDIN_GPU_WILL_NOT_NARROW", "1")
+    with pytest.raises(ServiceError, match="it cannot be narrowed"):
+        start("fp16", trial=True)
+    (tmp_path / "visual").mkdir()
+    write_vit(tiny_clip, tmp_path / "visual/model.tflite", **types)
+    assert seen(start("fp16", trial=True, folder=tmp_path), "fp16") == narrowed
+
+
 def test_a_damaged_cache_is_rebuilt(start, model):
-    start()
+    start(tuning_level=0)
     (cache,) = (model.folder / "armnn").iterdir()
     cache.write_text("damaged")
-    assert seen(start() + start(), "kernels") == ["damaged", "nothing", "compiled"]
+    assert seen(start(tuning_level=0) + start(tuning_level=0), "kernels") == [
+        "damaged",
+        "nothing",
+        "compiled",
+    ]
 
 
 def test_a_failed_load_or_a_trial_stores_nothing(start, model):
@@ -107,17 +129,32 @@ def test_a_failed_load_or_a_trial_stores_nothing(start, model):
 
 
 def test_each_tuning_level_is_searched_once_and_saved_before_serving(start):
-    assert seen(start(), "search", "tuning") == ["0 nothing"]
-    for level in (1, 3, 2):
+    assert seen(start(tuning_level=0), "search", "tuning") == ["0 nothing"]
+    assert seen(start() + start(), "search", "tuning") == ["1 nothing", "0 level1", "0 level1"]
+    for level in (3, 2):
         assert seen(start(tuning_level=level), "search", "tuning") == [f"{level} nothing", f"0 level{level}"]
         assert seen(start(tuning_level=level), "search", "tuning") == [f"0 level{level}"]
     assert seen(start(), "search", "tuning") == ["0 level3"]
 
 
-def test_a_named_tuning_file_is_written_and_read(start, tmp_path):
+@pytest.mark.parametrize("exists", [False, True], ids=["missing", "empty"])
+def test_a_named_tuning_file_is_written_and_read(exists, start, tmp_path):
     file = tmp_path / "new" / "tuning.csv"
-    with pytest.raises(ServiceError, match=r"tuning\.csv does not exist"):
-        start(tuning_file=file)
+    if exists:
+        file.parent.mkdir()
+        file.touch()
+    with pytest.raises(ServiceError, match=r"tuning\.csv is missing or empty"):
+        start(tuning_file=file, tuning_level=0)
     start(tuning_file=file, tuning_level=2)
     assert file.read_text() == "level2"
     assert seen(start(tuning_file=file), "search", "tuning") == ["0 level2"]
+
+
+def test_auto_takes_the_gpu_for_images_and_tunes_it(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/mali0").touch()
+    choice = choose(model, threads=1)
+    assert (str(choice.backend), choice.passed_over) == ("armnn", ())
+    assert choice.backend_of("text").shares_processor
+    assert [path.read_text() for path in model.folder.glob("armnn/*.tuning1")] == ["level1"]

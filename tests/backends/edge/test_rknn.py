@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.backends.edge.npu import NCHW, NHWC, Binary
-from twinlens.backends import Placement, parse_backend, rknn
-from twinlens.backends.rknn import driver, socs
+from twinlens.backends import Placement, parse_backend, rknn, socs
+from twinlens.backends.rknn import driver
 from twinlens.backends.rknn.pool import Pool
 from twinlens.wire.errors import Code, ServiceError
 
@@ -45,7 +46,7 @@ def test_structures_have_the_sizes_in_rockchips_header():
     assert list(map(ctypes.sizeof, structures)) == [376, 32, 24, 33040, 8]
 
 
-@pytest.mark.parametrize(("soc", "masks"), [("rk3588", [1, 2, 4]), ("rk3576", [1, 2]), ("rk3566", [0])])
+@pytest.mark.parametrize(("soc", "masks"), [("rk3588", [1, 2, 4]), ("rk3576", [0, 0]), ("rk3566", [0])])
 def test_one_load_serves_a_context_on_each_core(npu, open_binary, soc, masks):
     npu.cores = len(masks)
     with open_binary(image_binary(custom_string=IMMICH), soc=soc) as backend:
@@ -56,6 +57,36 @@ def test_one_load_serves_a_context_on_each_core(npu, open_binary, soc, masks):
     assert npu.calls.count("init") == npu.calls.count("query 7") == 1
     assert npu.calls.count("dup_context") == len(masks) - 1
     assert "query 13" not in npu.calls
+
+
+def test_a_core_that_cannot_be_pinned_is_still_used(npu, open_binary):
+    npu.failures["set_core_mask"] = -1
+    with open_binary(image_binary(custom_string=IMMICH)) as backend:
+        assert len(npu.contexts) == backend.concurrency == 3
+        np.testing.assert_array_equal(
+            backend.run(PIXELS[:1]), first_numbers(PIXELS[:1].transpose(0, 3, 1, 2))
+        )
+
+
+def test_the_library_s_version_is_checked(npu, open_binary):
+    npu.version = "2.0.0b0 (35a6907d79@2024-03-24T10:31:14)"
+    with pytest.raises(ServiceError, match=r"is version 2\.0\.0b0, which is too old: install version 2\.3"):
+        open_binary(image_binary())
+    npu.version = "2.10.0"
+    with open_binary(image_binary()):
+        assert len(npu.contexts) == 3
+
+
+def test_immichs_newest_text_file_gets_token_rows_and_may_lie_in_a_variants_folder(
+    npu, clip, tiny_clip, tmp_path
+):
+    inputs = [("text", "int32", (1, 77)), ("token_embeds", "float32", (1, 77, 64))]
+    binary = Binary(inputs, lambda ids, rows: rows[:, 1] + ids[0, 1], IMMICH)
+    npu.install(tmp_path / "textual/rknpu/rk3588/len77/model.rknn", binary)
+    table = load_file(tiny_clip / "model.safetensors")["text_model.embeddings.token_embedding.weight"]
+    placement = Placement(parse_backend("rknn:rk3588"), "fp16", 1)
+    with closing(rknn.open_backend(replace(clip, source=tmp_path), "text", placement)) as backend:
+        np.testing.assert_allclose(backend.run(np.full((1, 77), 9, np.int32))[0], table[9] + 9, rtol=1e-6)
 
 
 def test_every_core_runs_at_once(npu, tmp_path):
@@ -144,7 +175,7 @@ def test_each_error_code_is_explained(npu, open_binary, status, cause):
     assert raised.value.code == Code.SETUP
 
 
-@pytest.mark.parametrize("call", ["dup_context", "set_core_mask", "query"])
+@pytest.mark.parametrize("call", ["dup_context", "query"])
 def test_a_failed_load_leaves_no_context(npu, open_binary, call):
     npu.failures[call] = -4
     with pytest.raises(ServiceError, match=f"rknn_{call} returned -4"):

@@ -1,5 +1,7 @@
 """Rockchip's real toolkit: export, and the whole back end with its simulator as the NPU."""
 
+import re
+import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -9,14 +11,16 @@ import numpy as np
 import pytest
 
 from tests.backends.contract import check_backend
+from tests.backends.edge.simulator import simulator
 from tests.fixtures.checkpoints import reference_text_vectors
-from twinlens.backends import Placement, parse_backend, rknn
+from twinlens.backends import Placement, parse_backend, rknn, socs
 from twinlens.backends.rknn.export import export_rknn
 from twinlens.backends.rknn.inputs import CUSTOM_STRING
 from twinlens.inference.encoder import Choice, Encoder
+from twinlens.inference.selection import choose
 from twinlens.inputs.texts import TextPreprocessor
 from twinlens.model import Model
-from twinlens.model.graph import Graph
+from twinlens.model.graph import Graph, port
 from twinlens.model.spec import TOWERS
 from twinlens.wire.errors import Code, ServiceError
 
@@ -53,6 +57,27 @@ def test_encoder_agrees_with_transformers(npu, simulated, exported, clip, tiny_c
     assert np.vecdot(vectors, reference_text_vectors(tiny_clip, texts)).min() > 0.9999
 
 
+def test_auto_takes_the_npu_for_each_tower_that_has_a_file(npu, simulated, exported, clip, tmp_path):
+    socs.DEVICE_TREE.write_bytes(b"radxa,rock-5b\0rockchip,rk3588\0")
+    model = replace(
+        clip, source=tmp_path / "source", folder=shutil.copytree(clip.folder, tmp_path / "folder")
+    )
+
+    def add_and_open(tower):
+        name = rknn.binary_name(tower, "rk3588")
+        npu.install(model.source / name, simulated[exported["clip"][0] / name])
+        choice = choose(model, threads=1)
+        assert choose(model, threads=1) == choice
+        with closing(Encoder.open(model, choice, threads=1)) as encoder:
+            return encoder.description, choice.passed_over
+
+    description, (line,) = add_and_open("image")
+    assert re.fullmatch(r"rknn:rk3588 fp16 for images, \w+:cpu \w+ for texts", description, re.IGNORECASE)
+    assert "has no textual/rknpu/rk3588/model.rknn" in line
+    assert add_and_open("text") == ("rknn:rk3588 fp16", ())
+    assert choose(model, "cpu", threads=1).backend.shares_processor
+
+
 @pytest.mark.parametrize(
     ("soc", "python", "message"),
     [
@@ -77,6 +102,26 @@ def test_export_refuses_a_binary_that_disagrees_with_the_model(
     with pytest.raises(ServiceError, match="gives other vectors than the model"):
         export_rknn(clip, "rk3566", tmp_path, python=rknn_python, towers=["image"])
     assert not list(tmp_path.rglob("*.rknn"))
+
+
+def test_attention_with_a_constant_query_compiles(rknn_python, tmp_path):
+    """As in the pooling of SigLIP's image tower, where the toolkit's attention fusion crashes."""
+    random = np.random.default_rng(0)
+    query, x = random.normal(size=(1, 4, 1, 64)), random.normal(size=(1, 16, 256)).astype(np.float32)
+    g = Graph([port("x", np.float32, 1, 16, 256)], [port("y", np.float32, 1, 1, 256)], opsets={"": 19})
+    keys = g.op("Transpose", g.op("Reshape", g.op("Relu", "x"), [1, 16, 4, 64]), perm=[0, 2, 3, 1])
+    values = g.op("Transpose", g.op("Reshape", g.op("Neg", "x"), [1, 16, 4, 64]), perm=[0, 2, 1, 3])
+    pooled = g.op("MatMul", g.op("Softmax", g.op("MatMul", query / 8, keys), axis=-1), values)
+    g.op("Reshape", g.op("Transpose", pooled, perm=[0, 2, 1, 3]), [1, 1, 256], out="y")
+    g.save(tmp_path / "pool.onnx")
+
+    heads = x.reshape(1, 16, 4, 64).transpose(0, 2, 1, 3)
+    weights = np.exp(query / 8 @ heads.clip(0).swapaxes(2, 3))
+    with simulator(rknn_python, tmp_path) as load:
+        found = load(tmp_path / "pool.onnx")(x)
+    np.testing.assert_allclose(
+        found.ravel(), np.ravel(weights / weights.sum(-1, keepdims=True) @ -heads), atol=0.01
+    )
 
 
 def test_export_names_an_operator_that_is_too_new(clip, rknn_python, tmp_path, monkeypatch):

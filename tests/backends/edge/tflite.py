@@ -11,38 +11,40 @@ from safetensors.numpy import load_file
 class Writer:
     """A value is the index of its tensor."""
 
-    def __init__(self):
+    def __init__(self, floats="float32", weights=None):
+        self.floats, self.weights = floats, weights or floats
         self.graph = schema.SubGraphT(tensors=[], operators=[], inputs=[], outputs=[])
         self.model = schema.ModelT(
             version=3, operatorCodes=[], subgraphs=[self.graph], buffers=[schema.BufferT()]
         )
 
-    def tensor(self, shape, name=None, dtype="float32", data=None):
+    def tensor(self, shape, name=None, dtype=None, data=None):
         index = len(self.graph.tensors)
         self.model.buffers.append(schema.BufferT(data=data))
         self.graph.tensors.append(
             schema.TensorT(
                 shape=list(shape),
-                type=getattr(schema.TensorType, dtype.upper()),
+                type=getattr(schema.TensorType, (dtype or self.floats).upper()),
                 buffer=len(self.model.buffers) - 1,
                 name=name or f"value{index}",
             )
         )
         return index
 
-    def input(self, name, shape, dtype="float32"):
+    def input(self, name, shape, dtype=None):
         self.graph.inputs.append(self.tensor(shape, name, dtype))
         return self.graph.inputs[-1]
 
     def constant(self, value):
         array = np.atleast_1d(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
-        return self.tensor(array.shape, dtype=array.dtype.name, data=np.frombuffer(array.tobytes(), np.uint8))
+        array = array.astype(self.weights if array.dtype.kind == "f" else np.int32)
+        x = self.tensor(array.shape, dtype=array.dtype.name, data=np.frombuffer(array.tobytes(), np.uint8))
+        return x if array.dtype.name in (self.floats, "int32") else self.op("DEQUANTIZE", [x], array.shape)
 
     def shape(self, x):
         return self.graph.tensors[x].shape
 
-    def op(self, kind, inputs, shape, options=None, dtype="float32", **settings):
+    def op(self, kind, inputs, shape, options=None, dtype=None, **settings):
         code = getattr(schema.BuiltinOperator, kind)
         self.model.operatorCodes.append(
             schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code)
@@ -97,7 +99,7 @@ class Writer:
         return path
 
 
-def write_vit(checkpoint, path, *, batch=1, nchw=False):
+def write_vit(checkpoint, path, *, batch=1, nchw=False, **types):
     """The image tower of a transformers CLIP checkpoint, taking normalised floats."""
     config = json.loads((checkpoint / "config.json").read_text())["vision_config"]
     weights = {
@@ -105,7 +107,7 @@ def write_vit(checkpoint, path, *, batch=1, nchw=False):
     }
     size, patch, width = config["image_size"], config["patch_size"], config["hidden_size"]
     grid, heads = size // patch, config["num_attention_heads"]
-    tokens, w = grid * grid + 1, Writer()
+    tokens, w = grid * grid + 1, Writer(**types)
 
     def layer(name):
         return weights[f"{name}.weight"], weights[f"{name}.bias"]

@@ -11,7 +11,7 @@ from twinlens.backends import onnxruntime, precompiled
 from twinlens.backends.armnn import opencl, shim
 from twinlens.backends.armnn.gpu import with_stored_work
 from twinlens.backends.armnn.network import Network, Settings
-from twinlens.backends.armnn.runtime import RUNTIME, Tuning
+from twinlens.backends.armnn.runtime import RUNTIME
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.devices import BackendSpec, parse_backend
 from twinlens.model import Model
@@ -25,9 +25,12 @@ PRECISIONS: dict[str, tuple[Precision, ...]] = {
     "CpuAcc": ("fp32",),
     "CpuRef": ("fp32", "fp16"),
 }
+# In the order of Arm NN's LogSeverity.
+LOG_LEVELS = ("trace", "debug", "info", "warning", "error")
 OPTIONS = {
     "folder": None,
     "fast_math": ("false", "true"),
+    "log": LOG_LEVELS,
     "tuning_level": ("0", "1", "2", "3"),
     "tuning_file": None,
 }
@@ -50,6 +53,8 @@ def check(spec: BackendSpec) -> tuple[Precision, ...]:
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
     options = precompiled.read_options("armnn", placement.options, OPTIONS)
+    if "log" in options:
+        shim.library().twinlens_log(LOG_LEVELS.index(options["log"]))
     check(placement.spec)
     if tower == "text":
         on_cpu = replace(placement, spec=parse_backend("onnxruntime:cpu"), precision="fp32", options={})
@@ -65,8 +70,8 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
     )
     if settings.device == GPU and not placement.trial:
         file = Path(options["tuning_file"]).expanduser() if "tuning_file" in options else None
-        tuning = Tuning(int(options.get("tuning_level", 0)), file)
-        settings = with_stored_work(path, settings, model.folder, tuning)
+        level = int(options["tuning_level"]) if "tuning_level" in options else None
+        settings = with_stored_work(path, settings, model.folder, level, file)
     return ArmnnBackend(model, path, settings)
 
 
@@ -85,6 +90,9 @@ class ArmnnBackend:
         ):
             self._network.close()
             raise precompiled.mismatch(path, inputs + outputs, model)
+        if self._network.computes_in_fp16 and not settings.fp16:
+            self._network.close()
+            raise ServiceError(Code.SETUP, f"{path} computes in fp16: use the precision fp16, or auto")
         self.batch_sizes: tuple[int, ...] = inputs[0].shape[:1]
         self.description = f"armnn:{settings.device} {'fp16' if settings.fp16 else 'fp32'}"
 

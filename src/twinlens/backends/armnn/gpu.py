@@ -15,8 +15,13 @@ from twinlens.wire.errors import Code, ServiceError
 
 log = logging.getLogger(__name__)
 
+# The rapid search.
+_FIRST_LEVEL = 1
 
-def with_stored_work(network: Path, settings: Settings, folder: Path, tuning: Tuning) -> Settings:
+
+def with_stored_work(
+    network: Path, settings: Settings, folder: Path, level: int | None, file: Path | None
+) -> Settings:
     """Add the kernel cache and tuning file under `folder` to `settings`, and tune first if that is due."""
     stat = network.stat()
     identity = (str(network.resolve()), stat.st_size, stat.st_mtime_ns)
@@ -24,12 +29,17 @@ def with_stored_work(network: Path, settings: Settings, folder: Path, tuning: Tu
     stem = folder / "armnn" / key
 
     # Without a file or a level named, take the results of the hardest search so far.
-    hardest = max(stem.parent.glob(f"{key}.tuning[1-3]"), default=None)
-    file = tuning.file or (stem.with_suffix(f".tuning{tuning.level}") if tuning.level else hardest)
-    if file and not file.exists():
-        if not tuning.level:
-            raise ServiceError(Code.SETUP, f"{file} does not exist: set armnn.tuning_level to create it")
-        _tune(network, settings, tuning.level, file)
+    if not (file or level):
+        file = max(stem.parent.glob(f"{key}.tuning[1-3]"), default=None)
+    if level is None:
+        level = _FIRST_LEVEL if file or cache.is_writable(folder) else 0
+    if level:
+        file = file or stem.with_suffix(f".tuning{level}")
+    # Immich creates its tuning file empty.
+    if file and not (file.exists() and file.stat().st_size):
+        if not level:
+            raise ServiceError(Code.SETUP, f"{file} is missing or empty: raise armnn.tuning_level to fill it")
+        _tune(network, settings, level, file)
 
     kernels = stem.with_suffix(".kernels")
     if cache.is_writable(folder):

@@ -60,6 +60,7 @@ class Network:
             resources.callback(self._unload)
             self._load_with_cache(runtime, path, settings)
             self._describe(path)
+            self.computes_in_fp16: bool = self._shim.twinlens_computes_in_fp16(self._handle)
             self._resources = resources.pop_all()
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

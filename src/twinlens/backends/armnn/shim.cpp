@@ -45,6 +45,7 @@ struct Network {
     armnn::IRuntime* runtime;
     armnn::NetworkId id;
     std::vector<Binding> bindings;
+    bool computes_in_fp16;
 };
 
 namespace {
@@ -68,10 +69,16 @@ const char* guarded(Action action) noexcept {
 // Finds inputs and outputs in the network itself, since the deserializer cannot list them.
 struct BindingFinder : armnn::IStrategy {
     std::vector<Binding> bindings;
+    bool computes_in_fp16 = false;
+    bool has_fp16_weights = false;
 
     void ExecuteStrategy(const armnn::IConnectableLayer* layer, const armnn::BaseDescriptor&,
                          const std::vector<armnn::ConstTensor>&, const char* name,
                          const armnn::LayerBindingId id) override {
+        if (layer->GetNumOutputSlots() &&
+            layer->GetOutputSlot(0).GetTensorInfo().GetDataType() == armnn::DataType::Float16) {
+            (layer->GetType() == armnn::LayerType::Constant ? has_fp16_weights : computes_in_fp16) = true;
+        }
         if (layer->GetType() == armnn::LayerType::Input) {
             bindings.push_back({id, name, true, layer->GetOutputSlot(0).GetTensorInfo()});
             bindings.back().info.SetConstant();
@@ -81,9 +88,9 @@ struct BindingFinder : armnn::IStrategy {
     }
 };
 
-armnn::OptimizerOptionsOpaque optimizer_options(const LoadOptions& options) {
+armnn::OptimizerOptionsOpaque optimizer_options(const LoadOptions& options, bool narrow) {
     armnn::OptimizerOptionsOpaque optimizer;
-    optimizer.SetReduceFp32ToFp16(options.fp16);
+    optimizer.SetReduceFp32ToFp16(narrow);
     // Each device reads only the options under its own name.
     optimizer.AddModelOption({"GpuAcc",
                               {{"FastMathEnabled", options.fast_math},
@@ -97,15 +104,24 @@ armnn::OptimizerOptionsOpaque optimizer_options(const LoadOptions& options) {
 Network* load(armnn::IRuntime& runtime, const armnn::INetwork& parsed, const LoadOptions& options) {
     BindingFinder finder;
     parsed.ExecuteStrategy(finder);
-    auto network = std::make_unique<Network>(Network{&runtime, 0, std::move(finder.bindings)});
+    auto network = std::make_unique<Network>(Network{&runtime, 0, std::move(finder.bindings), finder.computes_in_fp16});
 
     // With one device in the list, a layer that it cannot run is an error and not a fall back.
     std::vector<std::string> reasons;
     armnn::IOptimizedNetworkPtr optimized(nullptr, nullptr);
-    try {
+    const auto optimize = [&](bool narrow) {
         optimized = armnn::Optimize(parsed, {options.device}, runtime.GetDeviceSpec(),
-                                    optimizer_options(options),
+                                    optimizer_options(options, narrow),
                                     armnn::Optional<std::vector<std::string>&>(reasons));
+    };
+    try {
+        try {
+            optimize(options.fp16 && !finder.computes_in_fp16);
+        } catch (const armnn::InvalidArgumentException&) {
+            // Arm NN may refuse to narrow a network whose weights are narrow already.
+            if (!options.fp16 || !finder.has_fp16_weights) throw;
+            optimize(false);
+        }
     } catch (const armnn::Exception&) {
         if (reasons.empty()) throw;
     }
@@ -124,11 +140,16 @@ extern "C" {
 
 const char* twinlens_version() noexcept { return ARMNN_VERSION; }
 
+// `least` is a LogSeverity, or negative for no log. It goes to standard output.
+const char* twinlens_log(int least) noexcept {
+    return guarded([&] {
+        armnn::ConfigureLogging(least >= 0, false, least >= 0 ? armnn::LogSeverity(least) : armnn::LogSeverity::Fatal);
+    });
+}
+
 const char* twinlens_open_runtime(int tuning_level, const char* tuning_file,
                                   armnn::IRuntime** runtime) noexcept {
     return guarded([&] {
-        // Failures come back as messages, and Arm NN's log would repeat them on standard output.
-        armnn::ConfigureLogging(false, false, armnn::LogSeverity::Fatal);
         armnn::IRuntime::CreationOptions options;
         options.m_DynamicBackendsPath = PLUGIN_FOLDER;
         options.m_BackendOptions.push_back(
@@ -169,6 +190,8 @@ const char* twinlens_unload(Network* network) noexcept {
         }
     });
 }
+
+bool twinlens_computes_in_fp16(const Network* network) noexcept { return network->computes_in_fp16; }
 
 size_t twinlens_tensor_count(const Network* network) noexcept { return network->bindings.size(); }
 

@@ -39,11 +39,13 @@ class TensorDescription(ctypes.Structure):
 
 SIGNATURES: dict[str, list[Any]] = {
     "twinlens_version": [],
+    "twinlens_log": [c_int],
     "twinlens_open_runtime": [c_int, c_char_p, POINTER(c_void_p)],
     "twinlens_close_runtime": [c_void_p],
     "twinlens_has_device": [c_void_p, c_char_p, POINTER(c_bool)],
     "twinlens_load": [c_void_p, POINTER(LoadOptions), POINTER(c_void_p)],
     "twinlens_unload": [c_void_p],
+    "twinlens_computes_in_fp16": [c_void_p],
     "twinlens_tensor_count": [c_void_p],
     "twinlens_describe": [c_void_p, c_size_t, POINTER(TensorDescription)],
     "twinlens_run": [c_void_p, POINTER(c_void_p)],
@@ -73,6 +75,8 @@ def library() -> ctypes.CDLL:
         function = getattr(shim, name)
         function.argtypes, function.restype = arguments, c_char_p
     shim.twinlens_tensor_count.restype = c_size_t
+    shim.twinlens_computes_in_fp16.restype = c_bool
+    shim.twinlens_log(-1)  # Failures come back as messages, which the log would repeat.
     return shim
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinlens.backends import precompiled
+from twinlens.backends import precompiled, socs
 from twinlens.backends.base import Backend, Placement
 from twinlens.backends.devices import BackendSpec
-from twinlens.backends.rknn import driver, socs
+from twinlens.backends.rknn import driver
 from twinlens.backends.rknn.inputs import Metadata, fits, input_makers
 from twinlens.backends.rknn.pool import Pool
 from twinlens.model import Model
@@ -28,7 +28,9 @@ def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:
     counts = [str(count + 1) for count in range(socs.NPU_CORES[soc])]
     options = precompiled.read_options("rknn", placement.options, {"folder": None, "cores": counts})
     fix = f"make it with `twinlens export --rknn {soc}`"
-    path = precompiled.find_network(model, options.get("folder", ""), [binary_name(tower, soc)], fix)
+    # Immich gives a folder to each variant of a network that has several.
+    names = [binary_name(tower, soc), binary_name(tower, f"{soc}/*")]
+    path = precompiled.find_network(model, options.get("folder", ""), names, fix)
     try:
         return RknnBackend(model, tower, path, soc, int(options.get("cores", counts[-1])))
     except driver.DriverError as error:
@@ -44,7 +46,7 @@ class RknnBackend:
         self.description = f"rknn:{soc} fp16"
         self.concurrency = cores
         self._dimensions = model.spec.dimensions
-        self._pool = Pool(path, cores)
+        self._pool = Pool(path, cores, pin=soc == socs.PINNABLE)
         try:
             self._pool.submit(lambda context: self._inspect(context, model, tower, path)).result()
         except BaseException:

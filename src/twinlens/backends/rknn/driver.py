@@ -1,7 +1,9 @@
 """Rockchip's librknnrt through ctypes. Only this module knows its structures and its habits."""
 
 import ctypes
+import logging
 import os
+import re
 from collections.abc import Sequence
 from ctypes import POINTER, c_char, c_char_p, c_float, c_int, c_int8, c_int32, c_uint8, c_uint32, c_void_p
 from functools import cache
@@ -14,12 +16,16 @@ from numpy.typing import NDArray
 from twinlens.backends.precompiled import Tensor
 from twinlens.wire.errors import Code, ServiceError
 
+log = logging.getLogger(__name__)
+
 LIBRARY = "librknnrt.so"
+OLDEST = (2, 3)
+INSTALL = "install version {}.{} or newer".format(*OLDEST)
 # Without this flag the library raises the whole process to nice -19.
 KEEP_PRIORITY = 0x2000
 MAX_RANK = 16
 NHWC = 1
-QUERY_COUNTS, QUERY_INPUT, QUERY_CUSTOM_STRING, QUERY_SHAPES = 0, 1, 7, 13
+QUERY_COUNTS, QUERY_INPUT, QUERY_VERSIONS, QUERY_CUSTOM_STRING, QUERY_SHAPES = 0, 1, 5, 7, 13
 # In the order of the library's type codes.
 DTYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "bool")
 UPDATE = "update librknnrt and the rknpu kernel driver, or export the model again"
@@ -126,9 +132,7 @@ def library() -> ctypes.CDLL:
         ) from error
     for name, arguments in SIGNATURES.items():
         if not hasattr(rknn, name):
-            raise ServiceError(
-                Code.SETUP, f"{LIBRARY} is too old, as it lacks {name}: install version 2.3 or newer"
-            )
+            raise ServiceError(Code.SETUP, f"{LIBRARY} is too old, as it lacks {name}: {INSTALL}")
         getattr(rknn, name).argtypes = arguments
     return rknn
 
@@ -171,8 +175,19 @@ class Context:
         _call("rknn_dup_context", self._handle, handle)
         return type(self)(handle)
 
+    def check_version(self) -> None:
+        """Boards ship with older libraries, which load a newer toolkit's files with no more than a warning."""
+        versions = ctypes.create_string_buffer(512)  # the library's, then the kernel driver's
+        self._query(QUERY_VERSIONS, versions)
+        found = re.match(r"(\d+)\.(\d+)\S*", versions.value.decode(errors="replace"))
+        if found and (int(found[1]), int(found[2])) < OLDEST:
+            raise ServiceError(Code.SETUP, f"{LIBRARY} is version {found[0]}, which is too old: {INSTALL}")
+
     def pin(self, core: int) -> None:
-        _call("rknn_set_core_mask", self._handle, 1 << core)
+        try:
+            _call("rknn_set_core_mask", self._handle, 1 << core)
+        except DriverError as error:
+            log.warning("NPU core %d cannot be reserved, so the library will choose one: %s", core, error)
 
     def custom_string(self) -> str:
         text = ctypes.create_string_buffer(1024)

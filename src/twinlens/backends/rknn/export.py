@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from twinlens.backends.rknn import binary_name, socs
+from twinlens.backends import socs
+from twinlens.backends.rknn import binary_name
 from twinlens.backends.rknn.inputs import CUSTOM_STRING, Metadata, input_makers
 from twinlens.backends.rknn.lowering import write_lowered
 from twinlens.model import Model

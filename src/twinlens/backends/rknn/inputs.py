@@ -68,9 +68,9 @@ def input_makers(
 
 def _text_maker(model: Model, tensor: Tensor, path: Path) -> Maker:
     name, text = tensor.name, model.spec.text
-    if name == "embeddings":
-        feed = Feed(model.folder, text, {name: tensor.shape})
-        return lambda ids: feed(ids)[name]
+    if name in ("embeddings", "token_embeds"):  # twinlens's name and Immich's
+        feed = Feed(model.folder, text, {"embeddings": tensor.shape})
+        return lambda ids: feed(ids)["embeddings"]
     if name.startswith(IS_TOKEN):
         token = int(name.removeprefix(IS_TOKEN))
         return lambda ids: (ids == token).astype(np.float32)

@@ -16,14 +16,15 @@ Result = TypeVar("Result")
 class Pool:
     """Jobs start in the order that they arrive, each on whichever core is free first."""
 
-    def __init__(self, path: Path, cores: int) -> None:
+    def __init__(self, path: Path, cores: int, *, pin: bool = False) -> None:
         self._idle: SimpleQueue[Context] = SimpleQueue()
         # The stack unwinds in the order that the library needs: work, then duplicates, then the original.
         with ExitStack() as resources:
             original = resources.enter_context(closing(Context.load(path)))
+            original.check_version()
             duplicates = [resources.enter_context(closing(original.duplicate())) for _ in range(cores - 1)]
             for core, context in enumerate([original, *duplicates]):
-                if cores > 1:  # A one-core chip refuses any core mask.
+                if pin and cores > 1:
                     context.pin(core)
                 self._idle.put(context)
             self._workers = resources.enter_context(ThreadPoolExecutor(cores, thread_name_prefix="rknn"))

@@ -13,11 +13,19 @@ import numpy as np
 
 def compile_graph(graph: Path, soc: str, custom_string: str, binary: Path) -> Any:
     """Return the toolkit, ready to simulate: it can run only what it has just built."""
+    try:
+        return _build(graph, soc, custom_string, binary, [])
+    except Exception:
+        # The fusion makes attention faster, but crashes on a constant query, as in SigLIP's pooling.
+        return _build(graph, soc, custom_string, binary, ["fuse_matmul_softmax_matmul_to_sdpa"])
+
+
+def _build(graph: Path, soc: str, custom_string: str, binary: Path, without: list[str]) -> Any:
     from rknn.api import RKNN
 
     toolkit = RKNN()
     for step, arguments in (
-        (toolkit.config, {"target_platform": soc, "custom_string": custom_string}),
+        (toolkit.config, {"target_platform": soc, "custom_string": custom_string, "disable_rules": without}),
         (toolkit.load_onnx, {"model": str(graph)}),
         (toolkit.build, {"do_quantization": False}),
         (toolkit.export_rknn, {"export_path": str(binary)}),

@@ -1,10 +1,12 @@
-"""Which Rockchip SoC this is."""
+"""Which Rockchip SoC this is, found without loading RKNN."""
 
 from pathlib import Path
 
 from twinlens.wire.errors import Code, ServiceError
 
 NPU_CORES = {"rk3562": 1, "rk3566": 1, "rk3568": 1, "rk3576": 2, "rk3588": 3}
+# Rockchip documents the choice of a core for this one only.
+PINNABLE = "rk3588"
 DEVICE_TREE = Path("/proc/device-tree/compatible")
 
 
