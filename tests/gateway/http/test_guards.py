@@ -185,7 +185,7 @@ def test_unknown_routes_and_wrong_methods_have_the_common_shape(web):
 def test_the_described_examples_work_and_give_the_described_fields(web):
     api = web.get("/openapi.json").json()
     posts = {path: methods["post"] for path, methods in api["paths"].items() if "post" in methods}
-    assert len(posts) == 5
+    assert len(posts) == 9
     for path, operation in posts.items():
         reply = web.post(path, json=operation["requestBody"]["content"]["application/json"]["example"])
         name = operation["responses"]["200"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]

@@ -125,3 +125,10 @@ def test_a_form_takes_a_photo_as_the_query(web, tiny_siglip2):
     assert column(reply["results"], "index") == [cosines(tiny_siglip2, picture(1), TEXTS).argmax()]
     bad = web.post("/rank", data={"candidates": TEXTS}, files={"query": b"no image"})
     assert refusal(bad, 400).startswith("query: ")
+
+
+def test_infinitys_rerank_repeats_documents_as_strings_if_asked(web):
+    body = {"query": "a dog", "documents": ["a cat", "a dog"]}
+    results = web.post("/rerank", json=body | {"return_documents": True}).json()["results"]
+    assert [(each["index"], each["document"]) for each in results] == [(1, "a dog"), (0, "a cat")]
+    assert "document" not in web.post("/rerank", json=body).json()["results"][0]

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from twinlens import probes
-from twinlens.gateway.http import embeddings, page, post, ranking
+from twinlens.gateway.http import cohere, embeddings, page, post, ranking
 from twinlens.gateway.http.gate import Gate
 from twinlens.gateway.http.replies import RETRY_SOON, Refusal
 from twinlens.gateway.http.routes import TheService
@@ -69,7 +69,15 @@ class _App(FastAPI):
 
 
 def create_app(service: Service) -> FastAPI:
-    routers = embeddings.posted, ranking.posted, post.posted, page.posted, embeddings.models, _operations
+    routers = (
+        embeddings.posted,
+        cohere.posted,
+        ranking.posted,
+        post.posted,
+        page.posted,
+        embeddings.models,
+        _operations,
+    )
     routes: list[Any] = [route for router in routers for route in router.routes]
     app = _App(
         routes=routes,

@@ -82,6 +82,7 @@ async def get_model(model: str, service: TheService, request: Request) -> Served
     return described
 
 
+@posted.post("/embeddings", summary="The same, at Infinity's path", openapi_extra=example({"input": "a cat"}))
 @posted.post(
     "/v1/embeddings",
     summary="Vectors for texts and images, in OpenAI's format",

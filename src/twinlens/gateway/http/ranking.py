@@ -1,4 +1,4 @@
-"""Cohere's and Jina's rerank, and our own /rank, which gives every score."""
+"""Cohere's, Jina's and Infinity's rerank, and our own /rank, which gives every score."""
 
 import time
 from typing import Any, NotRequired
@@ -47,7 +47,7 @@ class RerankRequest(ModelRequest):
     top_n: PositiveInt | None = None
     """How many results to keep."""
     return_documents: bool | None = None
-    """Repeat each text in its result. By default /v1 does and /v2 does not."""
+    """Repeat each text in its result. By default only /v1 does."""
 
 
 class Match(Shape):
@@ -91,7 +91,7 @@ class Reranked(TypedDict):
     index: int
     relevance_score: float
     truncated: bool
-    document: NotRequired[dict[str, str]]
+    document: NotRequired[dict[str, str] | str]
 
 
 class RerankReply(Ranking):
@@ -152,7 +152,14 @@ async def rerank_v2(asked: RerankRequest, call: Call) -> RerankReply:
     return await _rerank(asked, call, return_documents=bool(asked.return_documents))
 
 
-async def _rerank(asked: RerankRequest, call: Call, *, return_documents: bool) -> RerankReply:
+@posted.post("/rerank", summary="Rerank, in Infinity's format", openapi_extra=_RERANK_EXAMPLE)
+async def rerank_infinity(asked: RerankRequest, call: Call) -> RerankReply:
+    return await _rerank(asked, call, return_documents=bool(asked.return_documents), as_strings=True)
+
+
+async def _rerank(
+    asked: RerankRequest, call: Call, *, return_documents: bool, as_strings: bool = False
+) -> RerankReply:
     heading, matches = await _ranked(call, asked, asked.documents, "documents")
     results = []
     for index, match in matches.items():
@@ -161,7 +168,7 @@ async def _rerank(asked: RerankRequest, call: Call, *, return_documents: bool) -
         relevance = scores.get("sigmoid", (1 + scores["cosine"]) / 2)
         result = Reranked(index=index, relevance_score=relevance, truncated=was_cut(match))
         if return_documents:
-            result["document"] = {"text": match.text}
+            result["document"] = match.text if as_strings else {"text": match.text}
         results.append(result)
     return RerankReply(**heading, results=results[: asked.top_n])
 
