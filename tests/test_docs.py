@@ -18,6 +18,7 @@ DECIMAL = re.compile(r"-?\d+\.\d+")
 EXAMPLES = [
     pytest.param(code, output, id=f"{page.stem}-{number}")
     for page in PAGES
+    if page.name != "frameworks.md"  # .ci/client runs these, where their libraries are installed.
     for number, (code, output) in enumerate(EXAMPLE.findall(page.read_text()))
 ]
 
