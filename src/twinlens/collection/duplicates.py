@@ -42,10 +42,11 @@ def sketch(entry: Entry, squares: Squares) -> Record:
     brightness = squares.read(data)[0]
     # Safe in this process, now that a decoder has survived the same bytes.
     with identify(data).open(io.BytesIO(data)) as image:
-        names_camera = False
+        # Among copies of one size, a palette has lost the most. Only an original is sure to name its camera.
+        grade = 0 if image.mode == "P" else 2 if image.format in ("PNG", "TIFF", "BMP") else 1
         with suppress(Exception):  # damaged EXIF raises any type
-            names_camera = ExifTags.Base.Model in Image.Image.getexif(image)
-        tags = {"stamp": entry.with_digest().stamp, "header": [*image.size, image.mode == "P", names_camera]}
+            grade += 2 * (ExifTags.Base.Model in Image.Image.getexif(image))
+        tags = {"stamp": entry.with_digest().stamp, "header": [*image.size, grade]}
     # The store scales vectors to unit length. The last number keeps the scale.
     return Record(entry.path, np.append(brightness, 1), tags)
 
@@ -121,9 +122,9 @@ class Copies:
 
 
 def _described(path: str, stamp: str, header: list[int]) -> File:
-    width, height, has_palette, names_camera = header
+    width, height, grade = header
     file = Stamp.parse(stamp)
-    order = (-width * height, has_palette, -names_camera, -file.size, file.modified, len(path))
+    order = (-width * height, -grade, -file.size, file.modified, len(path))
     return File(order, path, min(width, height))
 
 

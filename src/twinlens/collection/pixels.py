@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from twinlens.inputs.decoders import Decoders
 from twinlens.inputs.spec import ImageSpec
@@ -31,4 +32,30 @@ class Squares(Decoders):
 
 
 def is_same_picture(first: Floats, second: Floats, least_side: int) -> bool:
-    return bool(abs(first - second).max() < 40)
+    """Whether they differ only as copies do. `least_side` is the shortest side of either file.
+
+    The numbers were tuned with benchmarks/duplicates.py. Levels are out of 255.
+    """
+    # Colour is coarse in most files, and shifts when a copy loses its profile.
+    colours = np.array([[_resized(plane, 8) for plane in each[1:]] for each in (first, second)])
+    if abs(colours[0] - colours[1]).max() > 3 + 0.4 * abs(colours).max():
+        return False
+    # Compression and resizing leave little of anything finer than three pixels.
+    side = min(max(least_side // 3, 16), SIDE)
+    one, other = _detail(first[0], side), _detail(second[0], side)
+    difference, detail = (one - other) ** 2, one**2 + other**2
+    # Two dark frames or empty skies are close at every pixel, but have no detail in common.
+    if difference.mean() + 0.05 > 0.1 * detail.mean():
+        return False
+    # A copy's errors are all over it. A moved hand or another number is in one place.
+    errors = _resized(difference, side // 3) / (_resized(detail, side // 3) + 100)
+    return bool(errors.max() < min(0.04 + 15 * np.quantile(errors, 0.9), 0.25))
+
+
+def _detail(plane: Floats, side: int) -> Floats:
+    sharp = _resized(plane, side)
+    return sharp - _resized(_resized(sharp, side // 4), side)
+
+
+def _resized(plane: Floats, side: int) -> Floats:
+    return np.asarray(Image.fromarray(plane).resize((side, side), Image.Resampling.BILINEAR))
