@@ -61,9 +61,9 @@ def test_unreadable_files_are_listed_and_cost_nothing_else(command):
     os.mkfifo("photos/pipe.jpg")
     with Path("photos/huge.tif").open("wb") as sparse:
         sparse.truncate(1 << 30)
-    Path("table.csv").write_text("a,b")
+    Path("table.xlsx").write_text("a,b")
 
-    outcome = command("embed", "photos", "table.csv", "-o", "out.npz")
+    outcome = command("embed", "photos", "table.xlsx", "-o", "out.npz")
     assert outcome.status == 3
     assert names_in() == good
     for line in [
@@ -73,7 +73,7 @@ def test_unreadable_files_are_listed_and_cost_nothing_else(command):
         "photos/loop.jpg: Too many levels",
         "photos/pipe.jpg: not a regular file",
         "photos/huge.tif: larger than",
-        "table.csv: not an image, nor a list",
+        "table.xlsx: not an image, nor a list",
         "7 inputs could not be read",
     ]:
         assert line in outcome.err

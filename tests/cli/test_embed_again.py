@@ -19,6 +19,7 @@ from tests.fixtures.commands import save_photos
 from tests.fixtures.servers import environment, png
 from twinlens.collection.entries import Entry
 from twinlens.collection.output import open_output
+from twinlens.collection.rows import Outcome
 
 EMBED = ("embed", "photos", "-o", "out.npz")
 
@@ -181,7 +182,7 @@ def test_unfinished_work_of_another_model_is_refused_and_kept(command):
     save_photos("photos", [0])
     with pytest.raises(KeyboardInterrupt), open_output(Path("out.npz")) as output:
         output.begin(ORIGIN)
-        output.add(Entry("cat", "", "stamp"), np.ones(4))
+        output.add(Entry("cat", "", "stamp"), Outcome({"text": np.ones(4)}))
         raise KeyboardInterrupt
     assert "out.npz.partial holds vectors of some/model" in command(*EMBED).refusal
     with open_output(Path("out.npz")) as output:

@@ -36,6 +36,7 @@ with light.Client(sys.argv[1]) as client:
         "vectors": client.encode(["a cat", photo, uri], show_progress=True).tolist(),
         "refused": [str(each.error) for each in client.stream(["cat.jpg", b"junk"])],
         "tags": client.call("/encode", {"text": "a", "tags": {"n": [1, 2.5]}}).documents[0]["tags"],
+        "label": client.classify(photo, ["cat"], threshold=0)[0].label,
         "ranking": asyncio.run(rank()),
         "installed": {each.name.lower(): each.version for each in importlib.metadata.distributions()},
         "same environment": before == os.environ,
@@ -70,6 +71,7 @@ def test_alone_beside_the_newest_grpcio_and_protobuf(server, tiny_siglip2, tmp_p
     (text,) = reference_text_vectors(tiny_siglip2, ["a cat"])
     (image,) = reference_image_vectors(tiny_siglip2, [picture(1)])
     np.testing.assert_allclose(found["vectors"], [text, image, image], atol=1e-4)
+    assert found["label"] == "cat"
     assert "Text(...)" in found["refused"][0]
     assert "image" in found["refused"][1]
     assert (found["tags"], found["ranking"], found["same environment"]) == ({"n": [1, 2.5]}, [1, 0], True)

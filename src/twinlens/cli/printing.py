@@ -18,7 +18,7 @@ TABLE_ROWS = 20
 def add_ranking_flags(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
     """Returns the group of the flags that choose a format."""
     parser.add_argument(
-        "--top", type=_positive, metavar="N", help=f"Show the best N. [{TABLE_ROWS}; all with --json]"
+        "--top", type=positive, metavar="N", help=f"Show the best N. [{TABLE_ROWS}; all with --json]"
     )
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
@@ -89,7 +89,7 @@ def print_bytes(data: bytes) -> None:
             raise ServiceError(Code.SETUP, f"cannot write the ranking: {error.strerror}") from None
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be a whole number, at least 1")
     return int(text)

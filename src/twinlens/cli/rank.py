@@ -69,7 +69,7 @@ def run(parsed: argparse.Namespace) -> int:
                 raise ServiceError(Code.INVALID, f"the query: {asked.error}")
             if asked.truncated:
                 report.was_cut(query)
-            rows, cosines = candidates.compare(asked.vector, sources.encode(client, digests=False))
+            rows, cosines = candidates.compare(asked.vector, sources.encode(client))
 
     scores = score(cosines, info.logit_scale, pair_bias(kind, kinds, info.logit_bias))
     print_ranking(parsed, info, scores, lambda index: candidates.named(rows[index]), len(rows), kind in kinds)

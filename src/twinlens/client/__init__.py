@@ -2,6 +2,7 @@
 
 from ..wire.errors import ServiceError
 from .items import Text, Url
+from .labels import Labelled
 from .remote import AsyncClient, Client
 from .results import Embedding, ItemErrors, Match, Reply, TruncationWarning
 
@@ -10,6 +11,7 @@ __all__ = [
     "Client",
     "Embedding",
     "ItemErrors",
+    "Labelled",
     "Match",
     "Reply",
     "ServiceError",

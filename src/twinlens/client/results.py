@@ -59,6 +59,7 @@ class ItemErrors(ServiceError):
         vectors: dict[int, Vector] | None = None,
         matches: list[Match] | None = None,
         reply: Reply | None = None,
+        labelled: dict[int, Any] | None = None,
     ) -> None:
         index, first = next(iter(errors.items()))
         more = f" (and {len(errors) - 1} more bad items)" if len(errors) > 1 else ""
@@ -67,9 +68,10 @@ class ItemErrors(ServiceError):
         self.vectors = vectors or {}
         self.matches = matches or []
         self.reply = reply
+        self.labelled = labelled or {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.errors, self.vectors, self.matches, self.reply)
+        return type(self), (self.errors, self.vectors, self.matches, self.reply, self.labelled)
 
 
 class TruncationWarning(UserWarning):

@@ -1,4 +1,4 @@
-"""`encode`, `stream`, `rank`, `call` and `info` over any transport, for threads and for asyncio."""
+"""`encode`, `stream`, `rank`, `classify`, `call` and `info` over any transport, for threads and for asyncio."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
@@ -12,6 +12,7 @@ from ..wire.requests import ModelInfo
 from .batches import BaseSession, Batches
 from .calls import Call
 from .items import Item, Items
+from .labels import TEMPLATES, THRESHOLD, TOP, Labelled, Labelling, Labels
 from .results import Embedding, Match, Reply, Vector, as_embedding, as_scored, to_matches, to_vectors
 
 
@@ -40,6 +41,26 @@ class Session(BaseSession):
         """
         batches = Batches(self, candidates, show_progress, query)
         return to_matches(list(map(as_scored, _run(batches))), batches, top_k)
+
+    def classify(
+        self,
+        images: Items,
+        labels: Iterable[str],
+        *,
+        templates: Iterable[str] = TEMPLATES,
+        top_k: int | None = TOP,
+        threshold: float = THRESHOLD,
+        show_progress: bool = False,
+    ) -> list[Labelled]:
+        """The best labels of each image. None fits where the best one's sigmoid is below `threshold`.
+
+        Bad images raise `ItemErrors`, which also carries the labels of the rest.
+        """
+        choice = Labels(labels, templates, top_k, threshold)
+        choice.average(self.encode(choice.prompts), self.info())
+        for doc in _run(batches := Labelling(self, images, show_progress, choice)):
+            batches.take(as_embedding(doc))
+        return batches.outcomes()
 
     def call(self, endpoint: str, documents: Items = (), /, **parameters: Any) -> Reply:
         """One request to a Flow's own endpoint. A document is an item, or a mapping with id, tags or vector.
@@ -84,6 +105,22 @@ class AsyncSession(BaseSession):
     ) -> list[Match]:
         batches = await asyncio.to_thread(Batches, self, candidates, show_progress, query)
         return to_matches([as_scored(doc) async for doc in _run_async(batches)], batches, top_k)
+
+    async def classify(
+        self,
+        images: Items,
+        labels: Iterable[str],
+        *,
+        templates: Iterable[str] = TEMPLATES,
+        top_k: int | None = TOP,
+        threshold: float = THRESHOLD,
+        show_progress: bool = False,
+    ) -> list[Labelled]:
+        choice = Labels(labels, templates, top_k, threshold)
+        choice.average(await self.encode(choice.prompts), await self.info())
+        async for doc in _run_async(batches := Labelling(self, images, show_progress, choice)):
+            batches.take(as_embedding(doc))
+        return batches.outcomes()
 
     async def call(self, endpoint: str, documents: Items = (), /, **parameters: Any) -> Reply:
         call = await asyncio.to_thread(Call, self, endpoint, documents, parameters)

@@ -53,7 +53,7 @@ class Changes:
         self.any = True
         self._run(
             "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?5 IS NULL) ON CONFLICT (key) "
-            "DO UPDATE SET name = ?2, stamp = ?4, row = coalesce(?5, row), fresh = ?5 IS NULL",
+            "DO UPDATE SET name = ?2, path = ?3, stamp = ?4, row = coalesce(?5, row), fresh = ?5 IS NULL",
             (*to_row(entry), row),
         )
 

@@ -64,6 +64,15 @@ class Entry(NamedTuple):
     def kind(self) -> Modality:
         return "image" if self.path else "text"
 
+    @property
+    def is_row(self) -> bool:
+        """Of a table. Its stamp starts with its key, which is the table's name and a number."""
+        return "#" in self.stamp
+
+    def unfinished(self) -> Self:
+        """With the same key, and a stamp that nothing matches."""
+        return self._replace(stamp="" if self.path else self.key)
+
     def with_digest(self) -> Self:
         """Reads the file. If that fails, so will encoding it, which is where it is reported."""
         if self.path:

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 SUFFIX = ".npz"
 # Of the folder that holds the work of an unfinished run.
 UNFINISHED_SUFFIX = ".partial"
+UNFINISHED_FOLDERS = (SUFFIX + UNFINISHED_SUFFIX, ".parquet" + UNFINISHED_SUFFIX)
 VECTOR_TYPE = np.dtype("<f4")
 _BLOCK_ROWS = 128
 
@@ -48,18 +49,19 @@ COLUMNS = tuple(f"{field}s" for field in Entry._fields)
 _ARRAYS = {"format_version", "model", "fingerprint", "vectors", *COLUMNS}
 
 
+def pack(vector: NDArray[np.float32]) -> bytes:
+    return vector.astype(VECTOR_TYPE).tobytes()
+
+
 class Saved:
     """A file that `write` made."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._reading(), zipfile.ZipFile(path) as archive:
+        with reading(self.path), zipfile.ZipFile(path) as archive:
             arrays = {name.removesuffix(".npy") for name in archive.namelist()}
-            if "format_version" in arrays and (version := self._value("format_version")) > FORMAT_VERSION:
-                raise ServiceError(
-                    Code.INVALID,
-                    f"{path} has format {version}, and this twinlens reads up to {FORMAT_VERSION}: upgrade twinlens",
-                )
+            if "format_version" in arrays:
+                require_format(path, self._value("format_version"), FORMAT_VERSION)
             if not arrays >= _ARRAYS:
                 raise ValueError
             # Arrays that the user has added.
@@ -76,9 +78,12 @@ class Saved:
     def vectors(self) -> Iterator[NDArray[np.float32]]:
         return chain.from_iterable(self.blocks("vectors"))
 
+    def packed(self) -> Iterator[bytes]:
+        return map(pack, self.vectors())
+
     def blocks(self, name: str) -> Iterator[NDArray[Any]]:
         """An array, some rows at a time."""
-        with self._reading(), self._array(name) as (file, shape, dtype):
+        with reading(self.path), self._array(name) as (file, shape, dtype):
             layout = ("U", 1) if name in COLUMNS else ("f", 2)
             if shape[:1] != (self.count,) or (dtype.kind, len(shape)) != layout:
                 raise ValueError
@@ -100,19 +105,28 @@ class Saved:
                 raise ValueError
             yield file, shape, dtype
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            if self.path.exists() and not self.path.is_file():
-                raise ValueError
-            yield
-        except OSError as error:
-            raise ServiceError(Code.INVALID, f"cannot read {self.path}: {error.strerror}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError):
-            raise ServiceError(
-                Code.INVALID,
-                f"{self.path} is not an output of `twinlens embed`, or is damaged; it is left as it is",
-            ) from None
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Around all that reads a saved output, of either kind."""
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError
+        yield
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+        if cause := getattr(error, "strerror", None):
+            raise ServiceError(Code.INVALID, f"cannot read {path}: {cause}") from None
+        raise ServiceError(
+            Code.INVALID, f"{path} is not an output of `twinlens embed`, or is damaged; it is left as it is"
+        ) from None
+
+
+def require_format(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise ServiceError(
+            Code.INVALID,
+            f"{path} has format {version}, and this twinlens reads up to {newest}: upgrade twinlens",
+        )
 
 
 def write(

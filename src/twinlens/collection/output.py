@@ -4,26 +4,28 @@ New vectors go to a journal in the folder OUT.partial, one transaction each. OUT
 by a rename, so it is whole at every moment.
 """
 
+import errno
 import fcntl
 import os
 import shutil
 import sqlite3
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-import numpy as np
-from numpy.typing import NDArray
-
-from twinlens.collection import npz as store
+from twinlens.collection import npz
 from twinlens.collection.changes import Changes
-from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, to_row
-from twinlens.collection.npz import Origin, Saved
+from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, to_blob, to_row
+from twinlens.collection.npz import Origin
+from twinlens.collection.rows import Outcome
 from twinlens.wire.errors import Code, ServiceError
 
-_LOCK, _JOURNAL, _DRAFT = "lock", f"journal-{store.FORMAT_VERSION}.sqlite", "draft"
+_PARQUET = ".parquet"
+_LOCK, _JOURNAL, _DRAFT = "lock", f"journal-{npz.FORMAT_VERSION}.sqlite", "draft"
 
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
@@ -47,43 +49,121 @@ UPDATE entries SET name = CAST(name || ' #' || rowid AS BLOB)
 
 class Output:
     def __init__(self, path: Path, folder: Path, database: sqlite3.Connection) -> None:
-        self._path = path
+        self.path = path
         self._folder = folder
         self._database = database
         self._stamp = _stamp(path)
-        self._earlier = Saved(path) if self._stamp else None
+        # How many rows with an error this run has added.
+        self.failed = 0
+        # How many rows of each table that is gone are in the one that is being compared.
+        self._found_again: Counter[bytes] = Counter()
+        self._kinds: Collection[str] = ()
+        # A Parquet file has a row for each input, with both its vectors or its error. An archive has just vectors.
+        self.has_rows = path.suffix.lower() == _PARQUET
+        self._format: Any = import_module("twinlens.collection.parquet") if self.has_rows else npz
+        self._earlier = self._format.Saved(path) if self._stamp else None
         if self._earlier and (extras := ", ".join(self._earlier.extras)):
+            parts = "columns" if self.has_rows else "arrays"
             raise ServiceError(
-                Code.INVALID, f"{path} has arrays that would be lost ({extras}): use another file"
+                Code.INVALID, f"{path} has {parts} that would be lost ({extras}): use another file"
             )
         self.changes = Changes(database, self._earlier.entries() if self._earlier else ())
         for row in database.execute("SELECT name, path, stamp FROM journal ORDER BY rowid"):
             self.changes.put(from_row(row))
 
-    def begin(self, origin: Origin) -> None:
+    def is_empty(self) -> bool:
+        return not self._run("SELECT 1 FROM entries")
+
+    def begin(self, origin: Origin, kinds: Collection[str] = ()) -> None:
+        self._kinds = kinds
         if self._earlier:
-            self._earlier.origin.require(origin, self._path)
+            self._earlier.origin.require(origin, self.path)
         if self._run("SELECT 1 FROM journal"):
             Origin(*self._run("SELECT * FROM origin")).require(origin, self._folder)
         self._run("REPLACE INTO origin (rowid, model, fingerprint, dimensions) VALUES (1, ?, ?, ?)", *origin)
 
-    def add(self, entry: Entry, vector: NDArray[np.float32]) -> None:
-        self._run("REPLACE INTO journal VALUES (?, ?, ?, ?, ?)", *to_row(entry), _to_bytes(vector))
-        self.changes.put(entry)
+    def add(self, entry: Entry, outcome: Outcome) -> None:
+        # A missing file may be on a disk that is not mounted, so what was stored for it stays.
+        if outcome.error.endswith(os.strerror(errno.ENOENT)) and self._run(
+            "SELECT 1 FROM entries WHERE key = ? AND name = ? AND length(stamp)", *to_row(entry)[:2]
+        ):
+            return
+        if self.has_rows:
+            self.failed += bool(outcome.error)
+            # Without its whole stamp, it is tried again by the next run.
+            self._put(entry.unfinished() if outcome.error else entry, self._format.pack(outcome))
+        elif not outcome.error:
+            ((kind, vector),) = outcome.vectors.items()
+            self._put(entry if kind == "image" else entry._replace(path=""), npz.pack(vector))
+        elif entry.is_row:
+            # What is stored under this number may be another row's.
+            self._drop("key = ?", to_blob(entry.key))
+
+    def reuse_row(self, entry: Entry) -> bool:
+        """Whether vectors are stored that are true of a table's row, in its own place or another."""
+        key, name, _, stamp = to_row(entry)
+        _, number, digest = Stamp.parse(entry.stamp)
+        if not digest:
+            return False
+        if known := self._run("SELECT name FROM entries WHERE key = ? AND stamp = ?", key, stamp):
+            if known != (name,):
+                self._run("UPDATE entries SET name = ? WHERE key = ?", name, key)
+                self.changes.any = True
+            return True
+        self._run("CREATE INDEX IF NOT EXISTS temp.by_table ON stored (digest, key)")
+        find = "SELECT row, key, path FROM stored WHERE digest = ? AND "
+        old = self._run(f"{find} key BETWEEN ? AND ?", digest, *_rows_of(key.rpartition(b"#")[0]))
+        for other in () if old else self._database.execute(f"{find} inode = ?", (digest, number)):
+            table = other[1].rpartition(b"#")[0]
+            if not (self._folder.parent / unquote(table, errors="surrogateescape")).exists():
+                self._found_again[table] += 1
+                old = other
+        if old:
+            self.changes.put(entry if old[2] else entry._replace(path=""), old[0])
+        return bool(old)
+
+    def end_table(self, key: str, count: int) -> None:
+        """After `reuse_row` for all its rows: drops those that it has lost, and those under its former name."""
+        within = "key BETWEEN ?1 AND ?2"
+        beyond = f"{within} AND CAST(substr(key, length(?1) + 1) AS INTEGER) > ?3"
+        self.changes.dropped += self._drop(beyond, *_rows_of(to_blob(key)), count)
+        for table, found in self._found_again.items():
+            # A shard that was deleted to make room may share a few rows with this one by chance.
+            if (found,) == self._run(
+                f"SELECT count(*) FROM entries WHERE {within} AND length(stamp)", *_rows_of(table)
+            ):
+                self._drop(within, *_rows_of(table))
+        self._found_again.clear()
 
     def finish(self) -> int:
         """Merge the journal and the changes into OUT, and return how many vectors that holds."""
         (count,) = self._run("SELECT count(*) FROM entries")
-        if self._run("SELECT count(DISTINCT name) FROM entries") != (count,):
+        if not self.has_rows and self._run("SELECT count(DISTINCT name) FROM entries") != (count,):
             self._database.executescript(_MAKE_NAMES_UNIQUE)
             self.changes.any = True
         if self.changes.any:
-            with _writing(self._path):
+            with _writing(self.path):
                 self._save(count)
         return count
 
+    def _put(self, entry: Entry, packed: bytes) -> None:
+        # A row that is tried again keeps its place.
+        self._run(
+            "INSERT INTO journal VALUES (?1, ?2, ?3, ?4, ?5) "
+            "ON CONFLICT (key) DO UPDATE SET name = ?2, path = ?3, stamp = ?4, vector = ?5",
+            *to_row(entry),
+            packed,
+        )
+        self.changes.put(entry)
+
+    def _drop(self, condition: str, *values: object) -> int:
+        self._run(f"DELETE FROM entries WHERE {condition}", *values)
+        (count,) = self._run("SELECT changes()")
+        self.changes.any |= bool(count)
+        return count
+
     def _run(self, statement: str, *values: object) -> Any:
-        with _writing(self._path):
+        with _writing(self.path):
             return self._database.execute(statement, values).fetchone()
 
     def _save(self, count: int) -> None:
@@ -91,26 +171,27 @@ class Output:
         draft = self._folder / _DRAFT
         with draft.open("wb") as file:
             if self._earlier:
-                shutil.copymode(self._path, draft)
-            store.write(file, origin, count, self._vectors(), self._column)
+                shutil.copymode(self.path, draft)
+            if self.has_rows:
+                self._format.write(file, origin, self._kinds, self._vectors, self._column)
+            else:
+                npz.write(file, origin, count, self._vectors(), self._column)
             file.flush()
             os.fsync(file)
-        if _stamp(self._path) != self._stamp:
-            raise ServiceError(
-                Code.INVALID, f"another program changed {self._path} meanwhile: run this again"
-            )
-        draft.replace(self._path.resolve())
+        if _stamp(self.path) != self._stamp:
+            raise ServiceError(Code.INVALID, f"another program changed {self.path} meanwhile: run this again")
+        draft.replace(self.path.resolve())
         # The journal may go only once the rename would outlast a power cut.
         _sync_folder(self._folder.parent)
 
     def _vectors(self) -> Iterator[bytes]:
-        earlier, at = enumerate(self._earlier.vectors() if self._earlier else (), 1), 0
+        earlier, at = enumerate(self._earlier.packed() if self._earlier else (), 1), 0
         for row, fresh in self._database.execute(
             f"SELECT row, vector FROM entries LEFT JOIN journal ON fresh AND journal.key = entries.key {_IN_ORDER}"
         ):
             while at < (row or 0):
                 at, stored = next(earlier)
-            yield fresh or _to_bytes(stored)
+            yield fresh or stored
         # The archive's checksum is tested at its end.
         deque(earlier, 0)
 
@@ -123,10 +204,8 @@ class Output:
 
 @contextmanager
 def open_output(path: Path) -> Iterator[Output]:
-    if path.suffix.lower() != store.SUFFIX:
-        raise ServiceError(
-            Code.INVALID, f"the output is a NumPy archive: give {path} the ending {store.SUFFIX}"
-        )
+    if path.suffix.lower() not in (npz.SUFFIX, _PARQUET):
+        raise ServiceError(Code.INVALID, f"give the output {path} the ending {npz.SUFFIX} or {_PARQUET}")
     with ExitStack() as stack:
         with _writing(path):
             folder = stack.enter_context(_held(path))
@@ -189,12 +268,13 @@ def _held(output: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def _to_bytes(vector: NDArray[np.float32]) -> bytes:
-    return vector.astype(store.VECTOR_TYPE).tobytes()
+def _rows_of(table: bytes) -> tuple[bytes, bytes]:
+    """The range of their keys."""
+    return table + b"#", table + b"$"
 
 
 def _folder_of(output: Path) -> Path:
-    return Path(os.path.realpath(output) + store.UNFINISHED_SUFFIX)
+    return Path(os.path.realpath(output) + npz.UNFINISHED_SUFFIX)
 
 
 def _stamp(path: Path) -> Stamp | None:

@@ -34,9 +34,10 @@ class Report(Protocol):
 class Sources:
     """Each distinct item once, in the order given, and a folder's by name."""
 
-    def __init__(self, database: sqlite3.Connection, report: Report) -> None:
+    def __init__(self, database: sqlite3.Connection, report: Report, keep_failures: bool) -> None:
         self.kinds: set[Modality] = set()
-        self._walk = Walk(report.cannot_read)
+        self._cannot_read = self._add_failure if keep_failures else report.cannot_read
+        self._walk = Walk(self._cannot_read)
         self.folders, self.skipped = self._walk.folders, self._walk.skipped
         self.repeats = 0
         self._database = database
@@ -48,7 +49,7 @@ class Sources:
         return self._database.execute("SELECT count(*) FROM sources").fetchone()[0]
 
     def __iter__(self) -> Iterator[tuple[Entry, str]]:
-        """Each entry with its text, which is empty for an image."""
+        """Each entry with its text, which is empty for an image. A failure has no stamp, and its cause."""
         for *row, text in self._database.execute(
             "SELECT name, path, stamp, text FROM sources ORDER BY place, name"
         ):
@@ -72,13 +73,13 @@ class Sources:
         else:
             self._add_image(str(Path(name)), real_path(Path(name)), f", nor a list named *{LIST_SUFFIX}")
 
-    def encode(self, client: "Session", *, digests: bool) -> Generator[tuple[Entry, "Vector"], None, None]:
-        """The vectors of the good sources, in order. Entries that will be stored need their `digests`."""
+    def encode(self, client: "Session") -> Generator[tuple[Entry, "Vector"], None, None]:
+        """The vectors of the good sources, in order."""
         sent: deque[Entry] = deque()
 
         def items() -> Iterator[Path | str]:
             for entry, text in self:
-                sent.append(entry.with_digest() if digests else entry)
+                sent.append(entry)
                 yield Path(entry.path) if entry.path else twinlens.Text(text)
 
         for embedding in self._report.progress(client.stream(items()), len(self)) if self else ():
@@ -97,11 +98,14 @@ class Sources:
         added = self._database.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, ?, ?, ?, ?)", row)
         self.repeats += not added.rowcount
 
+    def _add_failure(self, name: str, cause: object) -> None:
+        self._add(Entry(name, real_path(Path(name)), ""), str(cause))
+
     def _add_image(self, name: str, absolute: str, hint: str = "") -> None:
         try:
             self._add(Entry(name, absolute, str(image_stamp(absolute, hint))))
         except ValueError as error:
-            self._report.cannot_read(name, error)
+            self._cannot_read(name, error)
 
     def _add_list(self, name: str, literal: bool) -> None:
         hint, beside = "; --literal takes every line as a text", Path(name).parent
@@ -109,7 +113,7 @@ class Sources:
             try:
                 path = None if literal else path_in(line, beside, next_line)
             except ValueError as error:
-                self._report.cannot_read(line[:200], f"{error}{hint}")
+                self._cannot_read(line[:200], f"{error}{hint}")
                 continue
             if path:
                 self._place += 1
@@ -119,11 +123,11 @@ class Sources:
 
 
 @contextmanager
-def gather(report: Report) -> Iterator[Sources]:
+def gather(report: Report, *, keep_failures: bool = False) -> Iterator[Sources]:
     try:
         # A database with no name lives in a temporary file.
         with closing(sqlite3.connect("")) as database:
-            yield Sources(database, report)
+            yield Sources(database, report, keep_failures)
     except sqlite3.OperationalError as error:
         raise ServiceError(
             Code.SETUP, f"cannot list the inputs in a temporary file ({error}): set TMPDIR"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from twinlens.collection.entries import Entry, Stamp
-from twinlens.collection.npz import SUFFIX, UNFINISHED_SUFFIX
+from twinlens.collection.npz import UNFINISHED_FOLDERS
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.suffixes import has_image_suffix
 
@@ -43,7 +43,7 @@ class Walk:
         try:
             with os.scandir(real) as listing:
                 for found in listing:
-                    if (name := found.name).endswith(SUFFIX + UNFINISHED_SUFFIX):
+                    if (name := found.name).endswith(UNFINISHED_FOLDERS):
                         continue
                     if name.startswith(HOUSEKEEPING):
                         self.skipped["hidden"] += 1
