@@ -1,8 +1,5 @@
 """The application: each dialect's routes, the probes and the pages."""
 
-from collections.abc import Awaitable, Callable
-from importlib.resources import files
-from pathlib import PurePath
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
@@ -10,11 +7,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from twinlens import probes
 from twinlens.gateway.http import cohere, embeddings, page, post, ranking
 from twinlens.gateway.http.gate import Gate
 from twinlens.gateway.http.replies import RETRY_SOON, Refusal
 from twinlens.gateway.http.routes import TheService
+from twinlens.gateway.http.static_files import add_static_files
 from twinlens.gateway.service import Service
 from twinlens.system import metrics
 from twinlens.wire.errors import Code, ServiceError
@@ -24,14 +21,6 @@ _DESCRIPTION = (
     "one that names a picture is refused. An image is a data URI, base64, or a URL on a host that the server allows. "
     "If the server has a key, send it as Authorization: Bearer KEY."
 )
-_PAGES = {"index.html": "/", "docs.html": "/docs"}
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-    ".jpg": "image/jpeg",
-}
 _NO_KEY: dict[str, Any] = {"security": []}
 
 _operations = APIRouter(default_response_class=PlainTextResponse)
@@ -92,10 +81,8 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     public = {"/openapi.json", *(route.path for route in routes if route.openapi_extra == _NO_KEY)}
-    for path, response in _files().items():
-        app.add_route(path, _always(response), include_in_schema=False)
-        public.add(path)
-    app.add_middleware(Gate, service, frozenset(public))
+    public |= add_static_files(app, {"/": "index.html", "/docs": "docs.html"})
+    app.add_middleware(Gate, service.settings, frozenset(public), service.pipeline(None).info.fingerprint)
     return app
 
 
@@ -104,23 +91,3 @@ async def _no_route(_: Request, error: Any) -> Response:
         methods = error.headers["Allow"]
         raise Refusal(405, Code.INVALID, f"this route takes only {methods}", {"Allow": methods})
     raise ServiceError(Code.NOT_FOUND, "no such route: /docs lists them")
-
-
-def _files() -> dict[str, Response]:
-    static = {
-        _PAGES.get(file.name, f"/static/{file.name}"): file
-        for file in files(__package__).joinpath("static").iterdir()
-    }
-    samples = {f"/static/samples/{photo.name}": photo for photo in probes.PHOTOS}
-    return {
-        path: Response(file.read_bytes(), media_type=media_type)
-        for path, file in (static | samples).items()
-        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-    }
-
-
-def _always(response: Response) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(_: Request) -> Response:
-        return response
-
-    return endpoint

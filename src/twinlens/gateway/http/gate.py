@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from twinlens.gateway.http.replies import error_reply
-from twinlens.gateway.service import Service
+from twinlens.pipeline.settings import ServerSettings
 from twinlens.runtime.auth import check_key
 from twinlens.system import metrics
 from twinlens.system.logs import as_service_error
@@ -26,14 +26,15 @@ _BROWSER_RULES = {
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service, public_paths: frozenset[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: ServerSettings, public_paths: frozenset[str], fingerprint: str = ""
+    ) -> None:
         self._app, self._public_paths = app, public_paths
-        settings = service.settings
         self._key, self._own_name = settings.key, settings.host.lower()
         # With neither a key nor no_auth, the launcher has made sure that the host is a loopback one.
         self._local_only = not self._key and (not settings.no_auth or _is_loopback(self._own_name))
         self._headers = [(name.encode(), value.encode()) for name, value in _BROWSER_RULES.items()]
-        self._default_fingerprint = service.pipeline(None).info.fingerprint
+        self._default_fingerprint = fingerprint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         public, has_started = scope["path"] in self._public_paths, False
