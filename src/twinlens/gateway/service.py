@@ -70,7 +70,12 @@ class Service:
 
         # The first is the default.
         self.pipelines = {
-            name: Pipeline([*map(pool, topology.stages_of(name))], plan.models[name].spec, settings)
+            name: Pipeline(
+                [*map(pool, topology.stages_of(name))],
+                plan.models[name].spec,
+                settings,
+                shares_memory=topology.shares_memory(name),
+            )
             for name, settings in topology.models.items()
         }
 

@@ -13,6 +13,7 @@ import numpy as np
 from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
 from twinlens.inputs.limits import HeavyImage
 from twinlens.inputs.previews import Previewer
+from twinlens.inputs.shared_images import SharedImage
 from twinlens.inputs.spec import Preview
 from twinlens.system.allocator import keep_buffers_on_the_heap
 from twinlens.system.logs import as_service_error
@@ -31,6 +32,9 @@ def main() -> None:
         # Ends a decoder that hangs after its owner has gone.
         signal.alarm(math.ceil(2 * timeout))
         try:
+            if isinstance(source, SharedImage):
+                source.write_pixels(images.from_bytes(source.read_file(), light_only=light_only))
+                return np.empty(0, np.uint8)
             if isinstance(source, bytes):
                 return images.from_bytes(source, light_only=light_only)
             if isinstance(source, Preview):

@@ -16,12 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.inputs.limits import HeavyImage
+from twinlens.inputs.shared_images import SharedImage
 from twinlens.inputs.spec import ImageSpec, Preview
 from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller, FairQueue
 from twinlens.wire.errors import Code, ServiceError
 
-Source = bytes | NDArray[Any] | Preview
+# A shared image's pixels are left in their place there, and an empty array is given.
+Source = bytes | NDArray[Any] | Preview | SharedImage
 Pixels = NDArray[np.uint8]
 
 # A picture near the limits takes a small board minutes.

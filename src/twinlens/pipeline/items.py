@@ -2,6 +2,7 @@
 
 The envelope's chunks are the request's own documents, and its tensor gives the item for each slot.
 An item's `modality` is its tower. Its content becomes a tensor in preprocess and an embedding in encode.
+On one machine an image's file and pixels lie in shared memory instead, and its `parent_id` says where.
 """
 
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from twinlens.inputs.shared_images import SharedImage
 from twinlens.model.spec import ModelSpec
 from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller
@@ -29,6 +31,10 @@ def is_pending(item: Doc) -> bool:
 
 def pending(request: Request) -> Iterator[Doc]:
     return filter(is_pending, docs_of(request))
+
+
+def shared_image(item: Doc) -> SharedImage | None:
+    return SharedImage.parse(item.parent_id) if item.parent_id else None
 
 
 def drop_content(item: Doc) -> None:

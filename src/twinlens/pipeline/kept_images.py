@@ -1,7 +1,12 @@
 """Keeps a request's images in the gateway while split and rank, which never look at one, have the request."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from twinlens.inputs.shared_images import share
 
 
 class KeptImages:
@@ -14,14 +19,23 @@ class KeptImages:
         numbers: dict[bytes, int] = {}
         for message, field in _image_fields(docs):
             if image := getattr(message, field):
-                setattr(message, field, b"%d" % numbers.setdefault(image, len(numbers)))
-        self._images = list(numbers)
+                # Python's own hash of a photo takes ten times as long.
+                number = numbers.setdefault(xxh3_128_digest(image), len(numbers))
+                self._images[number : number + 1] = [image]
+                setattr(message, field, b"%d" % number)
 
     def put_back(self, docs: Any) -> None:
         if self._images:
             for message, field in _image_fields(docs):
                 if number := getattr(message, field):
                     setattr(message, field, self._images[int(number)])
+
+    def share_files(self, items: Any, side: int, held: ExitStack) -> None:
+        """Give the items that are files a reference to shared memory, which lasts until `held` closes."""
+        if files := [item for item in items if item.blob]:
+            images = held.enter_context(share([self._images[int(item.blob)] for item in files], side))
+            for item, image in zip(files, images, strict=True):
+                item.parent_id, item.blob = str(image), b""
 
 
 def _image_fields(docs: Any) -> Iterator[tuple[Any, str]]:

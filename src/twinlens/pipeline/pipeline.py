@@ -8,8 +8,10 @@ import asyncio
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 
+from twinlens.inputs.shared_images import can_share
 from twinlens.model.spec import ModelSpec, Tower
 from twinlens.pipeline.failed_documents import FailedDocuments
 from twinlens.pipeline.items import fail, name_caller, name_model, pending
@@ -37,9 +39,11 @@ _Send = Callable[[list[Doc]], Awaitable[None]]
 
 
 class Pipeline:
-    def __init__(self, links: Sequence[Link], spec: ModelSpec, settings: ModelSettings) -> None:
-        """`links` are in the Flow's order."""
-        self._spec = spec
+    def __init__(
+        self, links: Sequence[Link], spec: ModelSpec, settings: ModelSettings, *, shares_memory: bool = False
+    ) -> None:
+        """`links` are in the Flow's order. With `shares_memory`, images reach the stages by reference."""
+        self._spec, self._shares_memory = spec, shares_memory and can_share()
         scoring = spec.logit_scale, spec.logit_bias
         self.info = ModelInfo(spec.name, spec.fingerprint, spec.dimensions, *scoring, [*settings.towers])
         roles = [link.role for link in links]
@@ -64,15 +68,20 @@ class Pipeline:
     def devices(self) -> list[str]:
         return [status["device"] for status in self._encode.statuses]
 
+    @property
+    def decoders(self) -> int:
+        return sum(status.get("decoders", 0) for link in self._between for status in link.statuses)
+
     def depth(self, tower: Tower) -> int:
         """How many items in flight keep every device busy.
 
-        That is a round running, a round waiting, and pieces on the way. A slow replica is worth a piece only
+        That is a round running, a round waiting, one in each decoder, and pieces on the way.
+        A slow replica is worth a piece only
         when a fast one's queue would take as long, so an uneven pool needs more of those.
         """
         pieces = 1 + round(min(self._encode.spread(tower), _WIDEST_SPREAD))
         one_round = sum(each["batch"].get(tower, 0) * each["concurrency"] for each in self._encode.statuses)
-        return 2 * one_round + pieces * self._piece_size(tower)
+        return 2 * one_round + self.decoders * (tower == "image") + pieces * self._piece_size(tower)
 
     async def run(self, request: Request, caller: Caller) -> Request:
         """The reply, which names the model. `request` is used up."""
@@ -173,8 +182,13 @@ class Pipeline:
         piece = Request()
         piece.CopyFrom(blank)
         add_docs(docs_of(piece), items)
-        kept.put_back(docs_of(piece))
-        finished = docs_of(await self._through(self._between, piece, kind, _PIECE_ATTEMPTS))
+        with ExitStack() as held:
+            if self._shares_memory:
+                # With no descriptor or memory to spare, the files go in the message.
+                with suppress(OSError, MemoryError):
+                    kept.share_files(docs_of(piece), self._spec.image.size, held)
+            kept.put_back(docs_of(piece))
+            finished = docs_of(await self._through(self._between, piece, kind, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
             raise ServiceError(
                 Code.INTERNAL, "an executor between split and rank added, dropped or moved items"

@@ -68,6 +68,15 @@ class Topology:
     # Where the executors' files are.
     folder: Path
 
+    def shares_memory(self, model: str) -> bool:
+        """Whether the model's images pass only through stages that run here and can take them by reference."""
+        deployments = [each.entry for stage in self.stages_of(model) for each in stage]
+        roles = [each.role for each in deployments]
+        between = deployments[roles.index("preprocess") : roles.index("rank")]
+        # A user's executor, or a subclass of Preprocess, may want to read the files.
+        is_plain = all(not each.external and (each.own_class or each.role == "encode") for each in between)
+        return is_plain and not self.server.stage and roles[roles.index("preprocess") - 1] == "split"
+
     def stages_of(self, model: str) -> list[list[Deployment]]:
         """What a request for this model passes. Deployments in one role share the work of one stage."""
         own = (each for each in self.deployments if each.model in (None, model))

@@ -12,7 +12,7 @@ from twinlens.inference.encoder import Encoder
 from twinlens.inference.selection import Choice, choose
 from twinlens.model import Model
 from twinlens.model.spec import Tower
-from twinlens.pipeline.items import caller_of, fail, pending, replace_content
+from twinlens.pipeline.items import caller_of, fail, pending, replace_content, shared_image
 from twinlens.pipeline.settings import ModelSettings
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system.idle import Unloadable
@@ -91,7 +91,10 @@ class Encode(Stage):
 
     async def _embed(self, item: Doc, submit: _Submit) -> None:
         try:
-            vector = await submit(read_array(item.tensor))
+            shared = shared_image(item)
+            vector = await submit(
+                shared.read_pixels(self._model.spec.image.size) if shared else read_array(item.tensor)
+            )
         except Exception as raised:
             error = as_service_error(raised, "encode")
             # A probe tells an item that the model cannot take from a device that has gone wrong.

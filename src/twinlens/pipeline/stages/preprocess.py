@@ -7,9 +7,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from twinlens.inputs.decoders import Decoders, Source
+from twinlens.inputs.shared_images import SharedImage
 from twinlens.inputs.spec import Preview
 from twinlens.model import Model
-from twinlens.pipeline.items import caller_of, fail, pending, replace_content
+from twinlens.pipeline.items import caller_of, fail, pending, replace_content, shared_image
 from twinlens.pipeline.settings import Limits, ModelSettings
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system.budget import Budget
@@ -30,7 +31,7 @@ class Preprocess(Stage):
     def __init__(self, model: Model, settings: ModelSettings, limits: Limits) -> None:
         self.spec, self._limits = model.spec, limits
         self._fetched = Budget.with_reserve()
-        self._images_in_progress = 0
+        self._decoder_count, self._images_in_progress = settings.usable_threads, 0
         self._towers: dict[str, Unloadable[Any]] = {}
         if limits.allow_hosts:
             self._fetcher  # noqa: B018  (a mistake in the hosts must show at the start)
@@ -48,6 +49,9 @@ class Preprocess(Stage):
     @property
     def is_working(self) -> bool:
         return bool(self._images_in_progress) or any(tower.is_loading for tower in self._towers.values())
+
+    def status(self) -> dict[str, Any]:
+        return {"decoders": self._decoder_count}
 
     async def process(self, request: Request) -> None:
         items = list(pending(request))
@@ -90,7 +94,8 @@ class Preprocess(Stage):
                 decoders = await held.enter_async_context(self._towers["image"].use())
                 pixels = await decoders.decode(source, caller)
                 if preview_side:
-                    jpeg = await decoders.decode(Preview(item.blob, preview_side), caller)
+                    file = source.read_file() if isinstance(source, SharedImage) else item.blob
+                    jpeg = await decoders.decode(Preview(file, preview_side), caller)
                     set_tags(item, preview=base64.b64encode(jpeg.data).decode())
         except Exception as error:
             fail(item, as_service_error(error, "preprocess"))
@@ -103,7 +108,7 @@ class Preprocess(Stage):
         if item.HasField("tensor"):
             return read_array(item.tensor)
         if not item.uri:
-            return item.blob
+            return shared_image(item) or item.blob
         if is_data_uri(item.uri):
             return decode_data_uri(item.uri)
 
