@@ -58,7 +58,7 @@ def _make(photos: list[Path], folder: Path) -> None:
         for name, picture, options in made:
             picture.save(place / name, **options)
 
-    random = np.random.default_rng(1)
+    random = np.random.default_rng(2)
     for path in photos:
         photo = Image.open(path).convert("RGB")
         save(folder / path.stem, list(other_shots(photo, random)))

@@ -89,7 +89,7 @@ def _index(work: Path, owner: Owner) -> None:
     rows = zip(entries, vectors, strict=True)
     with (
         closing(SqliteStore(work / "photos" / f"{owner.fingerprint}.sqlite", owner)) as encoded,
-        closing(SqliteStore(work / "photos" / "sketches.sqlite", SKETCHES)) as sketches,
+        closing(SqliteStore(work / "photos" / f"{SKETCHES.fingerprint}.sqlite", SKETCHES)) as sketches,
     ):
         while chunk := list(islice(rows, 5000)):
             encoded.put(Record(entry.path, vector, {"stamp": entry.stamp}) for entry, vector in chunk)

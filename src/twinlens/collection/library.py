@@ -63,7 +63,7 @@ class Library:
         # The index tells what the photos show, so it is private. The store reports a folder that cannot be made.
         with suppress(OSError):
             self._home.mkdir(0o700, parents=True)
-        self._sketches = FileStore(self._home / "sketches.sqlite", SKETCHES)
+        self._sketches = FileStore(self._home / f"{SKETCHES.fingerprint}.sqlite", SKETCHES)
         self._opened = ExitStack()
         self._opened.callback(self._sketches.close)
         self._locks = {name: threading.Lock() for name in (*TOWERS, "model")}

@@ -42,19 +42,27 @@ def is_same_picture(first: Floats, second: Floats, least_side: int) -> bool:
         return False
     # Compression and resizing leave little of anything finer than three pixels.
     side = min(max(least_side // 3, 16), SIDE)
-    one, other = _detail(first[0], side), _detail(second[0], side)
+    one, other = _resized(first[0], side), _resized(second[0], side)
+    if _camera_movement(one, other) > 0.35:
+        return False
+    one, other = (each - _resized(_resized(each, side // 4), side) for each in (one, other))
     difference, detail = (one - other) ** 2, one**2 + other**2
     # Two dark frames or empty skies are close at every pixel, but have no detail in common.
     if difference.mean() + 0.05 > 0.1 * detail.mean():
         return False
     # A copy's errors are all over it. A moved hand or another number is in one place.
     errors = _resized(difference, side // 3) / (_resized(detail, side // 3) + 100)
-    return bool(errors.max() < min(0.04 + 15 * np.quantile(errors, 0.9), 0.25))
+    return bool(errors.max() < min(0.04 + 20 * np.quantile(errors, 0.9), 0.35))
 
 
-def _detail(plane: Floats, side: int) -> Floats:
-    sharp = _resized(plane, side)
-    return sharp - _resized(_resized(sharp, side // 4), side)
+def _camera_movement(one: Floats, other: Floats) -> float:
+    """In cells, at the worst corner, of the pan, turn and zoom that best explain the difference (Lucas-Kanade)."""
+    ramp = np.linspace(-1, 1, len(one))
+    slopes = np.gradient((one + other) / 2)
+    terms = np.array([slope * weight for slope in slopes for weight in (1, ramp, ramp[:, None])]).reshape(6, -1)
+    # The damping is for pictures with too few edges to fix all six numbers.
+    normal = terms @ terms.T + np.eye(6) * (0.005 * (terms**2).sum() + 1)
+    return abs(np.linalg.solve(normal, terms @ (one - other).ravel())).reshape(2, 3).sum(axis=1).max()
 
 
 def _resized(plane: Floats, side: int) -> Floats:
