@@ -23,7 +23,7 @@ from twinlens.wire.errors import ServiceError
 SKETCH_SIDE = 16
 SKETCHES = Owner("sketches", "sketches-1", SKETCH_SIDE**2 + 1)
 # The levels, out of 255, by which the sketches of copies may differ: in their means, and in any one cell.
-_MEAN_TOLERANCE, _CELL_TOLERANCE = 4, 16
+_MEAN_TOLERANCE, _CELL_TOLERANCE = 6, 16
 # A picture is compared with this many others at most, so that a thousand alike take no longer each.
 _NEAREST = 4
 _BLOCK = 256
