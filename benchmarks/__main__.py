@@ -9,7 +9,19 @@ from benchmarks.setup import Setup
 from twinlens import probes
 from twinlens.pipeline.settings import ModelSettings
 
-SUITES = ("headline", "agreement", "matrix", "peers", "soak", "mixed", "host", "gpu", "search", "duplicates")
+SUITES = (
+    "headline",
+    "agreement",
+    "matrix",
+    "peers",
+    "soak",
+    "mixed",
+    "host",
+    "gpu",
+    "index",
+    "search",
+    "duplicates",
+)
 
 
 def main() -> None:

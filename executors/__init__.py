@@ -1,9 +1,10 @@
-"""The Flow's four stages, as Jina executors. Their arguments are twinlens's settings."""
+"""The Flow's stages, as Jina executors. Their arguments are twinlens's settings."""
 
 import twinlens.executors.quiet_jina  # noqa: F401
 from twinlens.executors.base import StageExecutor
+from twinlens.executors.index import Index
 
-__all__ = ["Encode", "Preprocess", "Rank", "Split", "StageExecutor"]
+__all__ = ["Encode", "Index", "Preprocess", "Rank", "Split", "StageExecutor"]
 
 
 class Split(StageExecutor):

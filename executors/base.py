@@ -19,9 +19,10 @@ from twinlens.pipeline.settings import (
 )
 from twinlens.pipeline.stages import Stage, build_stage
 from twinlens.pipeline.topology import share_out
-from twinlens.wire.messages import ENCODE, RANK, Request
-from twinlens.wire.requests import MODEL, docs_of, new_request
+from twinlens.wire.messages import ENCODE, FINGERPRINT_KEY, RANK, Request
+from twinlens.wire.requests import MODEL, docs_of, new_request, tags_of
 
+_OTHER = "/other"
 _JINAS_ARGUMENTS = ("metas", "requests", "runtime_args", "workspace", "dynamic_batching")
 
 
@@ -52,7 +53,7 @@ class StageExecutor(Executor):
     @requests
     async def on_other(self, docs: DocumentArray, parameters: dict[str, Any], **_: Any) -> DocumentArray:
         """Documents on their way to a user's endpoint, whose name Jina does not pass on."""
-        return await self._run("/other", docs, parameters)
+        return await self._run(_OTHER, docs, parameters)
 
     async def _run(self, endpoint: str, docs: DocumentArray, parameters: dict[str, Any]) -> DocumentArray:
         request = new_request(endpoint)
@@ -60,8 +61,15 @@ class StageExecutor(Executor):
         request.data.docs.ParseFromString(docs.to_protobuf().SerializeToString())
         if spec := self.stage.spec:
             resolve_model(parameters.get(MODEL), [spec.name])
-            name_model(docs_of(request)[0], spec)
+            if self.role != "index":
+                name_model(docs_of(request)[0], spec)
+        fingerprint = (
+            self.role == "rank" and endpoint == _OTHER and tags_of(docs_of(request)[0]).get("fingerprint")
+        )
         await self.process(request)
+        # No gateway of ours is here to see that an index gets only its own model's vectors.
+        for doc in docs_of(request) if fingerprint else ():
+            doc._metadata[FINGERPRINT_KEY] = fingerprint
         return DocumentArray.from_protobuf(
             DocumentArrayProto.FromString(request.data.docs.SerializeToString())
         )

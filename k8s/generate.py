@@ -44,16 +44,19 @@ SIZES = {
     "preprocess": Size("500m", "1", "512Mi", "3Gi", 16),
     "encode": Size("2", "2", "2Gi", "4Gi", 8),
     "rank": Size("250m", "1", "256Mi", "2Gi", 4),
+    "index": Size("250m", "1", "256Mi", "2Gi", 4),
 }
-# A user's executor may hold state, such as an index, that more replicas would split.
+# A user's executor may hold state, such as an index of its own, that more replicas would split.
 USERS_STAGE_SIZE = Size("250m", "1", "256Mi", "2Gi", None)
 BUILD_RESOURCES = {"requests": {"cpu": "250m", "memory": "128Mi"}, "limits": {"cpu": "2", "memory": "6Gi"}}
 
 
-def render(flow: Path) -> dict[str, str]:
-    """The base's files, by relative path."""
+def render(flow: Path, base: str | None = None) -> dict[str, str]:
+    """A base's files, by relative path. Given the path to the default Flow's base, an overlay on it."""
     topology = load_topology(str(flow), {})
     _check(settings := topology.server)
+    if any(each.settings.index for each in topology.deployments):
+        raise ServiceError(Code.SETUP, "take index out of the Flow: its URL comes from a Secret")
 
     files = {
         "shared.yaml": [_namespace(), _model_claim(len(topology.models)), *_network_policies()],
@@ -70,6 +73,11 @@ def render(flow: Path) -> dict[str, str]:
     files["kustomization.yaml"] = [_kustomization([*files, "encode"]) | {"configMapGenerator": [flow_map]}]
     files["encode/pools.yaml"] = _pools(settings, first_encode) if first_encode else []
     files["encode/kustomization.yaml"] = [_kustomization(["pools.yaml"])]
+    if base:
+        usual = render(FLOWS / "default.yml")
+        files = {path: manifests for path, manifests in files.items() if path not in usual}
+        replaced = flow_map | {"namespace": NAME, "behavior": "replace"}
+        files["kustomization.yaml"] = [_kustomization([base, *files]) | {"configMapGenerator": [replaced]}]
 
     texts = {
         path: yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False) for path, manifests in files.items()
@@ -142,7 +150,11 @@ def _workload(
         labels[f"{NAME}/pool"] = _dns_label(backend or "main")
     if backend:
         name, variables["backend"] = f"{name}-{_dns_label(backend)}", backend
-    environment = [{"name": variable(key), "value": str(value)} for key, value in variables.items()]
+    environment: list[Manifest] = [
+        {"name": variable(key), "value": str(value)} for key, value in variables.items()
+    ]
+    if role == "index":
+        environment.append(_from_secret("index"))
 
     deployment = {
         "selector": {"matchLabels": labels},
@@ -171,8 +183,7 @@ def _workload(
 
 
 def _pod(stage: str, size: Size, environment: list[Manifest], drain_timeout: float) -> Manifest:
-    key = {"name": variable("api_key"), "valueFrom": {"secretKeyRef": {"name": NAME, "key": "api-key"}}}
-    server = _container("serve", [*environment, key], writes_model=False) | {
+    server = _container("serve", [*environment, _from_secret("api_key")], writes_model=False) | {
         "ports": [{"name": "grpc", "containerPort": GRPC_PORT}, {"name": "http", "containerPort": HTTP_PORT}],
         "resources": {
             "requests": {"cpu": size.cpu, "memory": size.memory},
@@ -216,6 +227,13 @@ def _pod(stage: str, size: Size, environment: list[Manifest], drain_timeout: flo
             {"name": "flow", "configMap": {"name": f"{NAME}-flow"}},
             {"name": "tmp", "emptyDir": {}},
         ],
+    }
+
+
+def _from_secret(setting: str) -> Manifest:
+    return {
+        "name": variable(setting),
+        "valueFrom": {"secretKeyRef": {"name": NAME, "key": _dns_label(setting)}},
     }
 
 
@@ -310,12 +328,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("flow", nargs="?", type=Path, default=FLOWS / "default.yml", metavar="FLOW.yml")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("base"), help="[k8s/base]")
+    parser.add_argument(
+        "--on", metavar="BASE", help="Write an overlay on this base, with only the added stages."
+    )
     parsed = parser.parse_args()
     # The pods will not have this shell's variables.
     for name in FIELDS:
         os.environ.pop(variable(name), None)
     try:
-        files = render(parsed.flow)
+        files = render(parsed.flow, parsed.on)
     except (ServiceError, OSError) as error:
         sys.exit(f"generate.py: {error}")
 

@@ -102,6 +102,25 @@ def test_a_key_in_the_flow_is_kept_out_of_the_config_map(tmp_path, flow):
     assert not (tmp_path / "base").exists()
 
 
+def test_the_search_overlay_is_what_its_flow_generates_and_only_the_index_gets_the_url(tmp_path):
+    assert generate(ROOT / "flows/search.yml", "--on=../../base", "--out", tmp_path).stderr == ""
+    assert contents(tmp_path) == contents(ROOT / "k8s/overlays/search"), "see docs/kubernetes.md"
+    [(name, spec)] = objects(tmp_path, "Deployment").items()
+    url = {"name": "TWINLENS_INDEX", "valueFrom": {"secretKeyRef": {"name": "twinlens", "key": "index"}}}
+    assert name == "twinlens-index" and url in spec["template"]["spec"]["containers"][0]["env"]
+
+
+@pytest.mark.parametrize(
+    ("place", "key"), [("with", "index"), ("uses_with", "index"), ("env", "TWINLENS_INDEX")]
+)
+def test_a_databases_url_in_the_flow_is_kept_out_of_the_config_map(tmp_path, place, key):
+    flow = yaml.safe_load((ROOT / "flows/search.yml").read_text())
+    (flow if place == "with" else flow["executors"][-1])[place] = {key: "postgresql://me:hunter2@db/photos"}
+    (tmp_path / "mine.yml").write_text(yaml.safe_dump(flow))
+    assert "take index out of the Flow" in generate(tmp_path / "mine.yml", "--out", tmp_path / "base").stderr
+    assert not (tmp_path / "base").exists()
+
+
 def test_a_users_file_is_not_overwritten(tmp_path):
     (tmp_path / "kustomization.yaml").write_text("mine")
     assert "is not a generated file" in generate("--out", tmp_path).stderr

@@ -147,7 +147,8 @@ def test_threads_are_divided_among_the_replicas_that_use_the_processor(topology)
 
 @pytest.mark.parametrize("path", sorted(FLOWS.glob("*.yml")), ids=lambda path: path.stem)
 def test_shipped_flows_load_by_name(path):
-    assert tuple(each.role for each in load_topology(path.stem, {}).deployments) == ROLES
+    roles = tuple(each.role for each in load_topology(path.stem, {}).deployments)
+    assert roles == ((*ROLES, "index") if path.stem == "search" else ROLES)
 
 
 def test_the_cpu_flow_never_picks_a_gpu():

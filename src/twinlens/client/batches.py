@@ -104,7 +104,7 @@ class Batches:
 
     def add(self, item: Item) -> None:
         try:
-            doc = to_doc(item)
+            doc = self._to_doc(item)
         except ServiceError as error:
             tag_error(doc := Doc(), error)
         if self._query is not None and (doc.text or doc.uri or doc.HasField("tensor") or doc.blob):
@@ -151,6 +151,9 @@ class Batches:
             self._print_progress("")
         return docs
 
+    def _to_doc(self, item: Item) -> Doc:
+        return to_doc(item)
+
     def _read(self, reply: Request, docs: list[Doc]) -> list[Doc]:
         info = requests.read_model_info(reply)
         if getattr(self, "info", info).fingerprint != info.fingerprint:
@@ -177,13 +180,17 @@ class Batches:
         self._open, self._open_bytes, self._open_weight = [], 0, 0.0
 
     def _send(self, docs: list[Doc], size: int) -> _Sent:
+        good = [doc for doc in docs if not error_of(doc)]
+        return _Sent(docs, self._session.transport.submit(self._request(good), has_images(good)), size)
+
+    def _request(self, docs: list[Doc]) -> Request:
         request = self._session.new_request(self._endpoint, {requests.DROP_IMAGE_CONTENT: True})
-        good, field = [doc for doc in docs if not error_of(doc)], docs_of(request)
+        field = docs_of(request)
         if self._query is not None:
             add_docs(field, [self._query])
             field = field[0].matches
-        add_docs(field, good)
-        return _Sent(docs, self._session.transport.submit(request, has_images(good)), size)
+        add_docs(field, docs)
+        return request
 
     def _print_progress(self, end: str) -> None:
         if self._show_progress:

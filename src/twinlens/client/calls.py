@@ -8,12 +8,11 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from google.protobuf.struct_pb2 import ListValue, Struct
 
 from ..wire.arrays import read_array
 from ..wire.errors import Code, ServiceError
 from ..wire.messages import Doc, Request
-from ..wire.requests import OURS, RESULTS, add_docs, docs_of, error_of, was_cut
+from ..wire.requests import OURS, RESULTS, add_docs, docs_of, error_of, plain, was_cut
 from .batches import BaseSession, has_images
 from .items import Item, is_instance, is_one_item, to_doc, write_numbers
 from .results import ItemErrors, Reply, vector_of, warn_of_cuts
@@ -33,14 +32,14 @@ class Call:
         docs = {}
         for index, document in enumerate([documents] if is_one_item(documents) else documents):
             try:
-                docs[index] = _write(document)
+                docs[index] = write_document(document)
             except ServiceError as error:
                 self._errors[index] = error
         if self._errors and not docs:
             # A request without documents may mean something else, such as "all".
             raise ItemErrors(self._errors, reply=Reply([], {}))
         self._indices = {doc.id: index for index, doc in docs.items()}
-        request = session.new_request(endpoint, _as_json(parameters, "parameters"))
+        request = session.new_request(endpoint, as_json(parameters, "parameters"))
         add_docs(docs_of(request), docs.values())
         self.answer = session.transport.submit(request, has_images(docs.values()))
 
@@ -54,7 +53,7 @@ class Call:
                 documents.append(_read(doc))
                 cut += [index] * was_cut(doc)
         warn_of_cuts(cut)
-        results = _plain(answer.parameters).get(RESULTS, {})
+        results = plain(answer.parameters).get(RESULTS, {})
         # Jina files a result under the replica that gave it, such as indexer/rep-1.
         reply = Reply(documents, {name.split("/rep-")[0]: results[name] for name in results if name != OURS})
         if self._errors:
@@ -62,7 +61,7 @@ class Call:
         return reply
 
 
-def _write(document: Item) -> Doc:
+def write_document(document: Item) -> Doc:
     if is_instance(document, "docarray", "Document"):
         fields = {"id": document.id, "tags": document.tags, "vector": document.embedding}
         fields["matches"] = document.matches
@@ -78,13 +77,13 @@ def _write(document: Item) -> Doc:
         raise ServiceError(Code.INVALID, f"an id is a string or a whole number, not {name!r:.40}")
     if not isinstance(tags, Mapping):
         raise ServiceError(Code.INVALID, f"tags are a mapping, not a {type(tags).__name__}")
-    doc.id = _as_json(str(name), "the id")
-    doc.tags.update(_as_json(dict(tags), "tags"))
+    doc.id = as_json(str(name), "the id")
+    doc.tags.update(as_json(dict(tags), "tags"))
     if fields.get("vector") is not None:
         write_numbers(doc.embedding, fields["vector"], np.float32)
         if (vector := read_array(doc.embedding)).ndim != 1 or not (vector.size and np.isfinite(vector).all()):
             raise ServiceError(Code.INVALID, "a vector is one row of finite numbers")
-    add_docs(doc.matches, map(_write, fields.get("matches") or ()))
+    add_docs(doc.matches, map(write_document, fields.get("matches") or ()))
     return doc
 
 
@@ -93,13 +92,13 @@ def _read(doc: Doc) -> dict[str, Any]:
     return {
         "id": doc.id,
         **{key: value for key, value in content.items() if value is not None},
-        "tags": _plain(doc.tags),
+        "tags": plain(doc.tags),
         "scores": {name: score.value for name, score in doc.scores.items()},
         "matches": [_read(match) for match in doc.matches],
     }
 
 
-def _as_json(value: Any, name: str) -> Any:
+def as_json(value: Any, name: str) -> Any:
     """The value in the types that a protocol buffer's Struct holds, whose numbers are all doubles."""
 
     def convert(other: Any) -> Any:
@@ -119,12 +118,3 @@ def _as_json(value: Any, name: str) -> Any:
         return json.loads(text.encode(), parse_int=exact)
     except (TypeError, ValueError) as error:
         raise ServiceError(Code.INVALID, f"cannot send {name}: {error}") from None
-
-
-def _plain(value: Any) -> Any:
-    """Protobuf's own conversion raises on an infinity."""
-    if isinstance(value, Struct):
-        return {key: _plain(value[key]) for key in sorted(value.keys())}
-    if isinstance(value, ListValue):
-        return list(map(_plain, value.items()))
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value

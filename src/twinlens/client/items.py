@@ -122,7 +122,7 @@ def write_numbers(field: Any, numbers: Any, dtype: Any = None) -> None:
         array = np.asarray(
             numbers.numpy(force=True) if is_instance(numbers, "torch", "Tensor") else numbers, dtype
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ServiceError(Code.INVALID, f"cannot read the array: {error}") from None
     write_array(field, array)
     # Raises what the server would refuse the whole request for.

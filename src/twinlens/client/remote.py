@@ -3,7 +3,7 @@
 import os
 
 from .batches import BaseSession
-from .session import AsyncSession, Session
+from .search import AsyncSearchSession, SearchSession
 
 DEFAULT_SERVER = "grpc://127.0.0.1:51000"
 
@@ -36,9 +36,9 @@ class _Remote(BaseSession):
         super().__init__(Channel(server, key, ca_file, timeout, retry_for), batch_size, in_flight, model)
 
 
-class Client(_Remote, Session):
+class Client(_Remote, SearchSession):
     """Keeps its connection. Threads may share it."""
 
 
-class AsyncClient(_Remote, AsyncSession):
+class AsyncClient(_Remote, AsyncSearchSession):
     """`Client` for asyncio. It also takes asynchronous iterables."""

@@ -60,6 +60,7 @@ class ItemErrors(ServiceError):
         matches: list[Match] | None = None,
         reply: Reply | None = None,
         labelled: dict[int, Any] | None = None,
+        results: dict[int, Any] | None = None,
     ) -> None:
         index, first = next(iter(errors.items()))
         more = f" (and {len(errors) - 1} more bad items)" if len(errors) > 1 else ""
@@ -69,9 +70,10 @@ class ItemErrors(ServiceError):
         self.matches = matches or []
         self.reply = reply
         self.labelled = labelled or {}
+        self.results = results or {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.errors, self.vectors, self.matches, self.reply, self.labelled)
+        return type(self), (self.errors, self.vectors, self.matches, self.reply, self.labelled, self.results)
 
 
 class TruncationWarning(UserWarning):

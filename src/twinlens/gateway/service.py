@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from twinlens.gateway import guard
 from twinlens.gateway.admission import Admission, Load
@@ -27,6 +27,7 @@ from twinlens.wire.requests import (
     parameter,
     write_capacity,
 )
+from twinlens.wire.search import SEARCH, read_search
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Service:
         self.settings, self.limits, self.admission = topology.server, topology.limits, admission
         self.draining = False
         self._group = group
+        self.has_index = any(each.role == "index" for each in topology.deployments)
         # By the name of a stage's first deployment.
         self._pools: dict[str, Pool] = {}
         # The replicas that this server starts itself. Others come and go on their own.
@@ -104,6 +106,10 @@ class Service:
             message = f"no endpoint {endpoint[:100]!r}: this Flow has {', '.join(sorted(known))}"
             raise ServiceError(Code.NOT_FOUND, message)
         request.header.exec_endpoint = endpoint
+        if endpoint == SEARCH and self.has_index:
+            # Its matches take room as if it had brought them.
+            limit, _ = read_search(request, load.items, self.limits.max_items)
+            load = replace(load, items=load.items * limit)
         # Nothing that a client sends may steer the stages.
         request.header.ClearField("target_executor")
         request.header.ClearField("status")

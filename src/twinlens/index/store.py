@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from twinlens.wire.errors import Code, ServiceError
 
 FORMAT = 1
+# How long a call may wait for another writer, or for a database server.
+WAIT_SECONDS = 60
 
 Floats = NDArray[np.float32]
 Tags = dict[str, Any]

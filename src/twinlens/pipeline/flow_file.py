@@ -14,8 +14,9 @@ from twinlens.wire.errors import Code, ServiceError
 
 FLOWS = Path(twinlens.__file__).with_name("flows")
 GATEWAY = "gateway"
-Role = Literal["split", "preprocess", "encode", "rank"]
-ROLES: tuple[Role, ...] = get_args(Role)
+Role = Literal["split", "preprocess", "encode", "rank", "index"]
+# Those that every Flow has. An index may follow.
+ROLES: tuple[Role, ...] = get_args(Role)[:-1]
 
 _OURS = "twinlens.executors"
 # ${{ ENV.NAME }} and the like, and the older ${NAME} and $NAME. The last is left alone inside a word.
@@ -63,11 +64,11 @@ class Entry(BaseModel):
         """Which of twinlens's executors it uses, if it uses one unchanged."""
         module, _, name = self.class_name.rpartition(".")
         is_ours = module.startswith(_OURS) or (not module and _listed(self.py_modules) in ([], [_OURS]))
-        return next((role for role in ROLES if is_ours and name == role.title()), None)
+        return next((role for role in get_args(Role) if is_ours and name == role.title()), None)
 
     @property
     def role(self) -> Role | None:
-        """None for a user's own executor. A subclass of one of ours is known by its name."""
+        """None for a user's own executor. A subclass of one in `ROLES` is known by its name."""
         return self.own_class or next((role for role in ROLES if role == self.name), None)
 
     @property

@@ -30,7 +30,7 @@ def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Sessio
     `settings` are those of the server that concern the model or its inputs, such as `backend`, `precision` and
     `towers`. Closing it, or dropping it, gives its memory back.
     """
-    refuse_unknown_keys(settings, STAGE_FIELDS, "setting")
+    refuse_unknown_keys(settings, [name for name in STAGE_FIELDS if name != "index"], "setting")
     values = from_variables() | settings | ({} if model is None else {"model": os.fspath(model)})
     return Session(_Transport(ModelSettings.among(values), Limits.among(values)))
 

@@ -120,7 +120,7 @@ class Pipeline:
         message: Message = request
         endpoint, items = request.header.exec_endpoint, max(1, len(docs_of(request)))
         for link in links:
-            if link.role:
+            if link.role not in (None, "index"):
                 message = await link.call(message, kind, items, attempts)
             elif link.serves(endpoint):
                 message = as_request(message)

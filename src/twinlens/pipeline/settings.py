@@ -89,6 +89,8 @@ class ModelSettings(Part):
     """How many recent texts keep their vectors."""
     idle_timeout: NonNegativeFloat | None = None
     """Seconds without work after which a tower is unloaded until its next call. By default, never."""
+    index: SecretStr | None = None
+    """Where the search Flow keeps its index: a file, or postgresql://... Prefer the variable for a password."""
 
     @property
     def usable_threads(self) -> int:

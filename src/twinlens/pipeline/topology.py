@@ -30,6 +30,7 @@ _OWN_SETTINGS = {
     "precision": ["encode"],
     "backend_options": ["encode"],
     "threads": ["preprocess", "encode"],
+    "index": ["index"],
 }
 
 
@@ -47,7 +48,7 @@ class Deployment:
 
     @property
     def model(self) -> str | None:
-        return self.settings.model if self.role in MODEL_ROLES else None
+        return self.settings.model if self.role in (*MODEL_ROLES, "index") else None
 
     def replicas(self, usual: int = 1) -> list[ModelSettings]:
         """Each one's settings. `usual` is their number where the YAML gives none."""
@@ -88,8 +89,12 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
     path = find_flow(flow)
     shared, entries = read_flow(path)
     order = [role or "" for role, _ in itertools.groupby(entry.role for entry in entries)]
-    if tuple(filter(None, order)) != ROLES:
-        raise ServiceError(Code.SETUP, f"a Flow needs executors named {', '.join(ROLES)}, in that order")
+    if tuple(filter(None, order)) not in (ROLES, (*ROLES, "index")):
+        raise ServiceError(
+            Code.SETUP, f"a Flow needs executors named {', '.join(ROLES)}, in that order, before any Index"
+        )
+    if "index" in (*shared, *flags) and "index" not in order:
+        raise ServiceError(Code.SETUP, "this Flow has no index: use `twinlens serve search`")
     own = {entry.name: _settings_of(entry) for entry in entries}
     overrides = from_variables() | dict(flags)
     names = _model_names((shared | overrides).get("model"), entries, own)
@@ -103,7 +108,8 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
 
     deployments = []
     for entry in entries:
-        models = _models_of(entry, names, entries, own) if entry.role in MODEL_ROLES else names[:1]
+        one = own[entry.name].get("model", names[0]) if entry.role == "index" else names[0]
+        models = _models_of(entry, names, entries, own) if entry.role in MODEL_ROLES else [one]
         for model in models:
             name = entry.name if model == models[0] else f"{entry.name}_{names.index(model) + 1}"
             deployments.append(Deployment(name, entry, settings(model, entry)))
@@ -203,5 +209,8 @@ def _check(topology: Topology) -> None:
     for model, role in itertools.product(topology.models, MODEL_ROLES):
         if not any(each.model == model and each.role == role for each in topology.deployments):
             raise ServiceError(Code.SETUP, f"no {role} executor is for {model}")
+    indexed = [each.model for each in topology.deployments if each.role == "index"]
+    if len(set(indexed)) < len(indexed):
+        raise ServiceError(Code.SETUP, "a model has one Index executor: for more processes, give it replicas")
     if topology.server.stage is not None:
         refuse_unknown_keys([topology.server.stage], [GATEWAY, *names], "stage")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
+from google.protobuf.struct_pb2 import ListValue, Struct
 
 from .errors import Code, ServiceError
 from .messages import Doc, Request
@@ -75,6 +76,15 @@ def add_docs(field: Any, docs: Iterable[Doc]) -> None:
 def parameter(request: Request, name: str) -> Any:
     value = request.parameters.fields.get(name)
     return None if value is None or value.WhichOneof("kind") is None else request.parameters[name]
+
+
+def plain(value: Any) -> Any:
+    """Protobuf's own conversion raises on an infinity."""
+    if isinstance(value, Struct):
+        return {key: plain(value[key]) for key in sorted(value.keys())}
+    if isinstance(value, ListValue):
+        return list(map(plain, value.items()))
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def write_results(reply: Request, **values: Any) -> None:

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from twinlens.gateway.http import cohere, embeddings, page, post, ranking
+from twinlens.gateway.http import cohere, embeddings, page, post, ranking, search
 from twinlens.gateway.http.gate import Gate
 from twinlens.gateway.http.replies import RETRY_SOON, Refusal
 from twinlens.gateway.http.routes import TheService
@@ -68,6 +68,7 @@ def create_app(service: Service) -> FastAPI:
         _operations,
     )
     routes: list[Any] = [route for router in routers for route in router.routes]
+    routes += search.posted.routes if service.has_index else []
     app = _App(
         routes=routes,
         title="twinlens",

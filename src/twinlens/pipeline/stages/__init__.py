@@ -1,4 +1,4 @@
-"""The four stages, as plain objects. `load`, a replica and Jina's own runtime all run these."""
+"""The stages, as plain objects. `load`, a replica and Jina's own runtime all run these."""
 
 from twinlens.model import Model
 from twinlens.pipeline.flow_file import Role
@@ -23,3 +23,9 @@ def build_stage(role: Role, settings: ModelSettings, limits: Limits, model: Mode
             return Encode(model or settings.load_model(), settings, limits.stall_timeout)
         case "rank":
             return Rank()
+        case "index":
+            # Imported here, so that other Flows do not carry faiss.
+            from twinlens.pipeline.stages.index import Index
+
+            place = settings.index.get_secret_value().strip() if settings.index else ""
+            return Index((model or settings.load_model()).spec, place, limits)
