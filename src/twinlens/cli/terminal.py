@@ -46,9 +46,10 @@ class Bar:
         self._done, self.seconds = done, time.monotonic() - self._started
         self.rate = f"{done / self.seconds:,.1f}/s"
         self._bar.update(self._task, completed=done, description=self.rate)
-        if not self._bar.console.is_interactive and done and self.seconds >= self._last_line + _LINE_SECONDS:
-            self._last_line, left = self.seconds, timedelta(seconds=round(self.seconds * (total / done - 1)))
-            say(f"{action} {done:,} of {total:,}, {self.rate}, {left} left".lstrip())
+        if not self._bar.console.is_interactive and self.seconds >= self._last_line + _LINE_SECONDS:
+            self._last_line, left = self.seconds, self._bar.tasks[0].time_remaining
+            estimate = f", {timedelta(seconds=left)} left" if left else ""
+            say(f"{action} {done:,} of {total:,}, {self.rate}{estimate}".lstrip())
 
     def close(self) -> None:
         self._shown.close()

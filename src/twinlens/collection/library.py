@@ -3,6 +3,7 @@
 import hashlib
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -102,9 +103,12 @@ class Library:
             return takewhile(lambda _: not (stop and stop.is_set()), entries)
 
         def compared(entries: Sequence[Entry]) -> Iterator[Entry]:
+            # This is quick unless many files must be read, as after a change of their permissions.
+            quiet_until = time.monotonic() + 1
             for number, entry in enumerate(until_stopped(entries), 1):
                 yield entry
-                progress("comparing", number, len(entries))
+                if time.monotonic() > quiet_until:
+                    progress("comparing", number, len(entries))
 
         def done(entry: Entry, is_indexed: bool) -> None:
             if is_indexed:

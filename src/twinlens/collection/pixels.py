@@ -59,7 +59,9 @@ def _camera_movement(one: Floats, other: Floats) -> float:
     """In cells, at the worst corner, of the pan, turn and zoom that best explain the difference (Lucas-Kanade)."""
     ramp = np.linspace(-1, 1, len(one))
     slopes = np.gradient((one + other) / 2)
-    terms = np.array([slope * weight for slope in slopes for weight in (1, ramp, ramp[:, None])]).reshape(6, -1)
+    terms = np.array([slope * weight for slope in slopes for weight in (1, ramp, ramp[:, None])]).reshape(
+        6, -1
+    )
     # The damping is for pictures with too few edges to fix all six numbers.
     normal = terms @ terms.T + np.eye(6) * (0.005 * (terms**2).sum() + 1)
     return abs(np.linalg.solve(normal, terms @ (one - other).ravel())).reshape(2, 3).sum(axis=1).max()
