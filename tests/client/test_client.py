@@ -211,3 +211,14 @@ def test_no_server():
             pytest.raises(ServiceError, match=f"cannot reach.*{address}"),
         ):
             client.encode("cat")
+
+
+def test_slow_files_are_read_on_threads_and_keep_their_order(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("twinlens.client.batches._SLOW_READ_SECONDS", 0)
+    items = [tmp_path / f"{number}.png" if number % 9 else f"text {number}" for number in range(40)]
+    for number in range(2, 40):
+        (tmp_path / f"{number}.png").write_bytes(png(number))
+    results = list(client.stream(items))
+    assert [each.index for each in results if each.error] == [1]
+    expected = client.encode([png(number) if number % 9 else items[number] for number in range(2, 40)])
+    np.testing.assert_allclose([each.vector for each in results[2:]], expected, atol=1e-5)

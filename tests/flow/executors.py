@@ -89,4 +89,4 @@ class CuedEncode(Encode):
         super().__init__(**kwargs)
         for tower, loaded in self.stage._towers.items():
             loaded.value._backends[tower] = Device(loaded.value._backends[tower])
-            loaded.value._verify(tower)
+            loaded.value.encode(tower, self.stage._model.reference(tower).inputs[:1])

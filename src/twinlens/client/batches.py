@@ -1,10 +1,11 @@
 """One call's items, cut into requests, and their replies. Nothing here waits."""
 
+import os
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Sized
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -22,6 +23,8 @@ _LEAST_IN_FLIGHT = 4
 # A text costs little to send, and labels in one request share one encoding of their query.
 _TEXTS_PER_IMAGE = {ENCODE: 4, RANK: 32}
 _PROGRESS_SECONDS = 0.25
+# Files are read on threads once one has been slow, by its size or its disk. For the others, threads would cost more.
+_READERS, _SLOW_READ_SECONDS = 4, 0.001
 
 
 class Transport(Protocol):
@@ -81,6 +84,8 @@ class Batches:
         self._query = to_doc(*query) if query else None
         self._modalities: set[Modality] = set()
         self._sent: deque[_Sent] = deque()
+        self._readers: ThreadPoolExecutor | None = None
+        self._reading: deque[Future[tuple[Doc, int]]] = deque()
         self._open: list[Doc] = []
         self._open_bytes, self._open_weight = 0, 0.0
         self._added, self._received, self._finished = 0, 0, False
@@ -96,6 +101,8 @@ class Batches:
     def __exit__(self, *_: object) -> None:
         while self._sent:
             self._sent.pop().reply.cancel()
+        if self._readers:
+            self._readers.shutdown(wait=False)
         self._print_progress("\n")
 
     def bias(self, logit_bias: float | None) -> float | None:
@@ -103,16 +110,37 @@ class Batches:
         return pair_bias(_modality(self._query), self._modalities, logit_bias)
 
     def add(self, item: Item) -> None:
+        is_file = isinstance(item, os.PathLike)
+        if is_file and self._readers:
+            self._reading.append(self._readers.submit(self._read_item, item))
+            self._take_files(leaving=_READERS)
+            return
+        self._take_files()
+        started = time.perf_counter()
+        doc, size = self._read_item(item)
+        if is_file and self._added and time.perf_counter() - started > _SLOW_READ_SECONDS:
+            self._readers = ThreadPoolExecutor(_READERS, "twinlens-read")
+        self._append(doc, size)
+
+    def _read_item(self, item: Item) -> tuple[Doc, int]:
+        """Its document, which carries its error if it has one, and its size."""
         try:
             doc = self._to_doc(item)
         except ServiceError as error:
             tag_error(doc := Doc(), error)
+        # `ByteSize` would copy a file twice.
+        return doc, len(item) if isinstance(item, bytes) else doc.ByteSize()
+
+    def _take_files(self, leaving: int = 0) -> None:
+        while len(self._reading) > leaving:
+            self._append(*self._reading.popleft().result())
+
+    def _append(self, doc: Doc, size: int) -> None:
         if self._query is not None and (doc.text or doc.uri or doc.HasField("tensor") or doc.blob):
             self._modalities.add(_modality(doc))
             self.bias(None)
         doc.id = str(self._added)
         self._added += 1
-        size = doc.ByteSize()
         if self._open and self._open_bytes + size > _BATCH_BYTES:
             self._flush()
         self._open.append(doc)
@@ -123,6 +151,7 @@ class Batches:
 
     def finish(self) -> None:
         """Send what is left. With no items at all one empty request goes, whose reply describes the model."""
+        self._take_files()
         if self._open or not self._added:
             self._flush()
         self._finished = True
@@ -172,7 +201,8 @@ class Batches:
         return len(self._sent) >= (in_flight or _LEAST_IN_FLIGHT) and (
             in_flight is not None
             or sum(len(each.docs) for each in self._sent) >= 2 * transport.capacity.depth
-            or sum(each.size for each in self._sent) >= _LEAST_IN_FLIGHT * _BATCH_BYTES
+            or sum(each.size for each in self._sent)
+            >= max(_LEAST_IN_FLIGHT, transport.capacity.decoders) * _BATCH_BYTES
         )
 
     def _flush(self) -> None:

@@ -50,6 +50,7 @@ def grpc_server(service: Service) -> RpcServer:
         options={
             "grpc.max_receive_message_length": service.limits.max_request_bytes,
             "grpc.max_concurrent_streams": 1024,
+            "grpc.http2.max_frame_size": (16 << 20) - 1,
             # A fixed window: left to grow, it lets every slowed stream park megabytes in this process.
             "grpc.http2.bdp_probe": 0,
             "grpc.http2.lookahead_bytes": 256 * 1024,

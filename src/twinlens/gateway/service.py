@@ -128,7 +128,9 @@ class Service:
         work, job.request = job.pipeline.run(job.request, job.peer), None
         with metrics.STAGE_SECONDS.time():
             reply = await work
-        write_capacity(reply, Capacity(job.pipeline.depth(job.load.kind), self._group.size))
+        write_capacity(
+            reply, Capacity(job.pipeline.depth(job.load.kind), self._group.size, job.pipeline.decoders)
+        )
         return reply
 
     async def metrics_page(self) -> bytes:

@@ -34,7 +34,7 @@ def main() -> None:
         try:
             if isinstance(source, SharedImage):
                 source.write_pixels(images.from_bytes(source.read_file(), light_only=light_only))
-                return np.empty(0, np.uint8)
+                return None
             if isinstance(source, bytes):
                 return images.from_bytes(source, light_only=light_only)
             if isinstance(source, Preview):

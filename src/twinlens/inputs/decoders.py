@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller, FairQueue
 from twinlens.wire.errors import Code, ServiceError
 
-# A shared image's pixels are left in their place there, and an empty array is given.
+# A shared image's pixels are left in their place there, and the result is None.
 Source = bytes | NDArray[Any] | Preview | SharedImage
 Pixels = NDArray[np.uint8]
 
@@ -37,19 +37,28 @@ class _Settings(NamedTuple):
     light_only: bool
 
 
+class _Job(NamedTuple):
+    source: Source
+    caller: Caller
+    result: asyncio.Future[Pixels]
+    arrived: float
+
+
 class Decoders:
     """Pictures that take much memory go one at a time through a further process, and hold up no others."""
 
     def __init__(self, spec: ImageSpec, max_pixels: int, count: int, timeout: float) -> None:
-        self._light = _Group(_Settings(spec, max_pixels, timeout, True), count)
         self._heavy = _Group(_Settings(spec, max_pixels, timeout * _HEAVY_TIMEOUT_FACTOR, False), 1)
-        self._light.start_one()
+        self._light = _Group(_Settings(spec, max_pixels, timeout, True), count, self._heavy)
+
+    def submit(self, source: Source, caller: Caller) -> asyncio.Future[Pixels]:
+        """Cancelling the result drops the picture, unless it is being decoded."""
+        job = _Job(source, caller, asyncio.get_running_loop().create_future(), time.monotonic())
+        self._light.add(job)
+        return job.result
 
     async def decode(self, source: Source, caller: Caller) -> Pixels:
-        with metrics.QUEUE_DEPTH.labels("image").track_inprogress():
-            with suppress(HeavyImage):
-                return await asyncio.wrap_future(self._light.submit(source, caller))
-            return await asyncio.wrap_future(self._heavy.submit(source, caller))
+        return await self.submit(source, caller)
 
     def close(self) -> None:
         self._light.close()
@@ -57,61 +66,77 @@ class Decoders:
 
 
 class _Group:
-    """Up to `count` processes, started as they are needed. A thread waits on each one that is at work."""
+    """Up to `count` processes, started as they are needed. A thread feeds each one until nothing waits."""
 
-    def __init__(self, settings: _Settings, count: int) -> None:
-        self._settings = settings
+    def __init__(self, settings: _Settings, count: int, heavy: "_Group | None" = None) -> None:
+        self._settings, self._free, self._heavy = settings, count, heavy
         self._threads = ThreadPoolExecutor(count, "decoder")
-        self._waiting: FairQueue[tuple[Source, Future[Pixels], float]] = FairQueue()
-        self._idle: list[_Process] = []
+        self._waiting: FairQueue[_Job] = FairQueue()
+        self._idle = [_Process(settings)] if heavy else []
         self._lock = threading.Lock()
+        self._depth, self._waits = metrics.QUEUE_DEPTH.labels("image"), metrics.QUEUE_WAIT.labels("image")
 
-    def start_one(self) -> None:
-        self._idle.append(_Process(self._settings))
-
-    def submit(self, source: Source, caller: Caller) -> Future[Pixels]:
-        result: Future[Pixels] = Future()
+    def add(self, job: _Job) -> None:
+        self._depth.inc()
         with self._lock:
-            self._waiting.push(caller, (source, result, time.monotonic()))
-        self._threads.submit(self._decode_next)
-        return result
+            self._waiting.push(job.caller, job)
+            if self._free:
+                self._free -= 1
+                self._threads.submit(self._feed)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()
         while self._idle:
             self._idle.pop().end()
 
-    def _decode_next(self) -> None:
-        with self._lock:
-            source, result, arrived = self._waiting.pop()
-        if result.set_running_or_notify_cancel():
-            metrics.QUEUE_WAIT.labels("image").observe(time.monotonic() - arrived)
-            try:
-                result.set_result(self._decode(source))
-            except Exception as error:
-                # A traceback would keep the file in memory until the collector runs.
-                result.set_exception(error.with_traceback(None))
+    def _feed(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._free += 1
+                    return
+                job = self._waiting.pop()
+            self._depth.dec()
+            if job.result.done():
+                continue
+            self._waits.observe(time.monotonic() - job.arrived)
+            outcome = self._decode(job.source)
+            if self._heavy and isinstance(outcome, HeavyImage):
+                self._heavy.add(job)
+            else:
+                with suppress(RuntimeError):  # its loop has closed
+                    job.result.get_loop().call_soon_threadsafe(_settle, job.result, outcome)
 
-    def _decode(self, source: Source) -> Pixels:
+    def _decode(self, source: Source) -> Pixels | Exception:
         # The first process may have been killed from outside, so a new one has the last word.
         for is_retry in (False, True):
             with self._lock:
                 idle = self._idle.pop() if self._idle and not is_retry else None
-            process = idle or _Process(self._settings)
+            try:
+                process = idle or _Process(self._settings)
+            except OSError as error:
+                return ServiceError(Code.UNAVAILABLE, f"cannot start a decoder: {error.strerror}")
             try:
                 outcome = process.exchange(source)
-            except TimeoutError:
+            except Exception as error:
                 process.end()
-                message = f"the image was not decoded in {self._settings.timeout:g} s"
-                raise ServiceError(Code.INVALID, message) from None
-            except (OSError, EOFError, pickle.UnpicklingError):
-                process.end()
-                continue
-            self._idle.append(process)
-            if isinstance(outcome, Exception):
-                raise outcome
-            return outcome
-        raise ServiceError(Code.INVALID, "the image crashed its decoder twice: it is probably damaged")
+                if isinstance(error, TimeoutError):
+                    return ServiceError(
+                        Code.INVALID, f"the image was not decoded in {self._settings.timeout:g} s"
+                    )
+            else:
+                self._idle.append(process)
+                return outcome
+        return ServiceError(Code.INVALID, "the image crashed its decoder twice: it is probably damaged")
+
+
+def _settle(result: asyncio.Future[Pixels], outcome: Pixels | Exception) -> None:
+    if result.done():
+        return
+    if isinstance(outcome, Exception):
+        result.set_exception(outcome)
+    else:
+        result.set_result(outcome)
 
 
 class _Process:

@@ -63,7 +63,9 @@ class _Transport:
         model = settings.load_model()
         links = [_DirectLink(role, build_stage(role, settings, limits, model)) for role in ROLES]
         self._pipeline = Pipeline(links, model.spec, settings, shares_memory=True)
-        self.capacity = Capacity(max(map(self._pipeline.depth, settings.towers)))
+        self.capacity = Capacity(
+            max(map(self._pipeline.depth, settings.towers)), decoders=self._pipeline.decoders
+        )
         self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
         stages = [link.stage for link in links]
         self._thread = threading.Thread(target=_run, args=[self._loop, stages], name="twinlens", daemon=True)

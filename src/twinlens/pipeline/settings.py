@@ -118,7 +118,7 @@ class Limits(Part):
     max_items_in_flight: PositiveInt = 4096
     """Documents admitted at once, counted apart for requests with and without images."""
     max_bytes_in_flight: Annotated[ByteSize, Field(gt=0)] = ByteSize(64 * MEBIBYTE)
-    """Request bytes admitted at once, counted the same way. Fetched images count against it in preprocess."""
+    """Request bytes admitted at once, counted the same way. By default, at least 8 MiB for each processor."""
     fetch_timeout: PositiveFloat = 10
     """Seconds allowed for fetching one image URL."""
     stall_timeout: Annotated[float, Field(ge=2)] = 30

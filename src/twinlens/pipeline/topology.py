@@ -11,6 +11,7 @@ from twinlens.backends import AUTOMATIC, parse_backend
 from twinlens.pipeline.flow_file import GATEWAY, ROLES, Entry, Role, find_flow, read_flow
 from twinlens.pipeline.settings import (
     DEFAULT_MODEL,
+    MEBIBYTE,
     STAGE_FIELDS,
     Limits,
     ModelSettings,
@@ -113,7 +114,9 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
         for model in models:
             name = entry.name if model == models[0] else f"{entry.name}_{names.index(model) + 1}"
             deployments.append(Deployment(name, entry, settings(model, entry)))
-    limits = Limits.among(shared | _agreed(own.values(), Limits.model_fields) | overrides)
+    # Enough large photos for every decoder.
+    room = {"max_bytes_in_flight": 8 * MEBIBYTE * max(8, settings(names[0]).usable_threads)}
+    limits = Limits.among(room | shared | _agreed(own.values(), Limits.model_fields) | overrides)
     server = ServerSettings.among(shared | overrides)
     topology = Topology(server, limits, {name: settings(name) for name in names}, deployments, path.parent)
     _check(topology)

@@ -44,6 +44,8 @@ class Capacity(NamedTuple):
     depth: int = 0
     # Processes that share the port. A connection reaches only one.
     gateways: int = 1
+    # Each can work on a file of its own.
+    decoders: int = 0
 
 
 def parse_request(data: bytes) -> Request:

@@ -12,6 +12,7 @@ CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.http2.max_frame_size", (16 << 20) - 1),
     ("grpc.use_local_subchannel_pool", 1),
 )
 

@@ -176,7 +176,7 @@ def test_a_malformed_body_is_neither_quoted_nor_logged(web, server, body, conten
 
 
 def test_unknown_routes_and_wrong_methods_have_the_common_shape(web):
-    assert "/docs" in refusal(web.post("/embeddings"), 404)
+    assert "/docs" in refusal(web.post("/v1/embedding"), 404)
     reply = web.get("/v1/embeddings")
     assert "POST" in refusal(reply, 405)
     assert reply.headers["Allow"] == "POST"

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -102,7 +103,11 @@ def _parse_json(data: bytearray, most_values: int) -> dict[str, Any]:
     if len(data) > most_values and _most_values_in(data) > most_values:
         raise ServiceError(Code.TOO_LARGE, f"the JSON has over {most_values:,} values (max_items)")
     try:
-        fields = json.loads(data)
+        try:
+            fields = from_json(data)
+        except ValueError:
+            # Ten times slower on a photo, but it takes a byte-order mark and half a surrogate pair.
+            fields = json.loads(data)
     except json.JSONDecodeError as error:
         raise ServiceError(Code.INVALID, f"the body is not JSON: {error}") from None
     except (ValueError, RecursionError):

@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from twinlens.inputs.decoders import Decoders, Source
 from twinlens.inputs.shared_images import SharedImage
 from twinlens.inputs.spec import Preview
@@ -25,6 +27,8 @@ from twinlens.wire.uris import decode_data_uri, is_data_uri
 
 if TYPE_CHECKING:
     from twinlens.inputs.fetch import ImageFetcher
+
+_IN_SHARED_MEMORY = np.empty(0, np.uint8)
 
 
 class Preprocess(Stage):
@@ -92,7 +96,7 @@ class Preprocess(Stage):
             async with AsyncExitStack() as held:
                 source = await self._source(item, caller, held)
                 decoders = await held.enter_async_context(self._towers["image"].use())
-                pixels = await decoders.decode(source, caller)
+                pixels = await decoders.submit(source, caller)
                 if preview_side:
                     file = source.read_file() if isinstance(source, SharedImage) else item.blob
                     jpeg = await decoders.decode(Preview(file, preview_side), caller)
@@ -100,7 +104,7 @@ class Preprocess(Stage):
         except Exception as error:
             fail(item, as_service_error(error, "preprocess"))
         else:
-            replace_content(item, "tensor", pixels)
+            replace_content(item, "tensor", _IN_SHARED_MEMORY if isinstance(source, SharedImage) else pixels)
         finally:
             self._images_in_progress -= 1
 
