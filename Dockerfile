@@ -45,6 +45,6 @@ USER 65532:65532
 FROM runtime AS with-model
 ARG MODEL
 ENV TWINLENS_MODEL=${MODEL}
-RUN twinlens build
+RUN twinlens build --keep-graphs
 
 FROM runtime AS cpu

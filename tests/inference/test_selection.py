@@ -25,12 +25,13 @@ def model(tiny_siglip2, tmp_path):
 @pytest.fixture
 def device(monkeypatch):
     """A runtime on a made-up clock. `ways` has each precision's seconds and cosine, or a pair for a tower."""
-    state = SimpleNamespace(ways={}, now=0.0, opened=0, checked=[], faults={})
+    state = SimpleNamespace(ways={}, now=0.0, opened=0, checked=[], faults={}, gpu_gain=10, tried=[])
 
     def open_backend(model, tower, placement):
         state.opened += 1
         seconds, cosine = state.ways.get((placement.precision, tower)) or state.ways[placement.precision]
-        seconds /= 1 if placement.spec.shares_processor else 10
+        seconds /= 1 if placement.spec.shares_processor else state.gpu_gain
+        state.tried.append((str(placement.spec), tower, placement.precision))
         inputs, vectors = model.reference(tower)
 
         def run(batch, alone=False):
@@ -169,6 +170,20 @@ def test_cpu_leaves_a_faster_gpu_alone(plug_in, device, model):
     assert choose(model, "cpu", threads=1).backend.shares_processor
     assert set(device.checked) == {"openvino:CPU", "onnxruntime:cpu"}
     assert not choose(model, "auto", threads=1).backend.shares_processor
+
+
+@pytest.mark.parametrize(
+    ("gain", "trials", "winner"), [(20, 1, "torch:cuda:0"), (5, 9, "torch:cuda:0"), (1.5, 9, "openvino:CPU")]
+)
+def test_the_processor_is_timed_beside_a_gpu_only_if_it_could_win(
+    gain, trials, winner, plug_in, device, model
+):
+    plug_in(NVIDIA)
+    del device.faults["torch:cuda:0"]
+    device.ways, device.gpu_gain = {"fp32": (4, 1), "fp16": (3.9, 1)}, gain
+    assert str(choose(model, threads=2).backend) == winner
+    on_the_processor = [each for each in device.tried if "cpu" in each[0].lower()]
+    assert len(on_the_processor) == trials + 2 * (winner == "openvino:CPU")  # the winner opens once more
 
 
 def test_a_remembered_choice_imports_no_runtime(tiny_clip, cache_dir):

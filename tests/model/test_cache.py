@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -51,12 +52,16 @@ def start(name, cache_dir, *, repair=False):
 def read_only(monkeypatch):
     """Permissions would not stop root."""
 
-    def refuse(*_, **__):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+    def begin(inside):
+        root, real = inside.parents[1], filelock.FileLock.acquire
 
-    def begin():
-        monkeypatch.setattr(cache, "is_writable", lambda _: False)
-        monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+        def acquire(lock, *arguments, **options):
+            if Path(lock.lock_file).is_relative_to(root):
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            return real(lock, *arguments, **options)
+
+        monkeypatch.setattr(cache, "is_writable", lambda path: not path.is_relative_to(root))
+        monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
 
     return begin
 
@@ -123,7 +128,7 @@ def test_a_damaged_token_table_is_named_and_deleting_it_helps(at, bit, tiny_sigl
 
 
 def test_a_read_only_cache_names_the_damaged_file(downloaded, read_only, tmp_path):
-    read_only()
+    read_only(downloaded.folder)
     flip(downloaded.folder / "image.weights")
     assert f"{downloaded.folder}/image.weights is damaged" in refusal(downloaded.graph, "image")
     flip(downloaded.folder / "spec.json")
@@ -146,10 +151,75 @@ def test_a_damaged_download_is_fetched_again_or_named(downloaded, fake_hub, tiny
     assert str(weights) in refusal(downloaded.checked_source)
 
 
+def weights_in(model):
+    return sorted(path.name for path in model.folder.rglob("*.weights"))
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_download_keeps_only_compiled_towers_and_another_back_end_works_offline(
+    writable, downloaded, fake_hub, read_only, tiny_siglip2, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level("INFO")
+    expected = start("org/model", tmp_path)
+    assert weights_in(downloaded) == []
+    assert not (downloaded.folder / "tokens.npy").exists()
+    fake_hub.repositories.clear()
+    caplog.clear()
+    start("org/model", tmp_path, repair=True)
+    if not writable:
+        read_only(downloaded.folder)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    assert start("org/model", tmp_path) == expected
+    assert "Building" not in caplog.text
+
+    for backend in ("openvino:CPU", "torch:cpu"):
+        assert_agree(vectors(downloaded, backend)[1:], [reference_text_vectors(tiny_siglip2, TEXTS)])
+    assert weights_in(downloaded) == list(tmp_path.glob("scratch/*")) == []
+    assert ("is read-only" in caplog.text) != writable
+
+
+def test_graphs_stay_while_anyone_uses_them(downloaded, tmp_path):
+    with downloaded.using_graphs():
+        start("org/model", tmp_path)
+        assert "image.weights" in weights_in(downloaded)
+    assert weights_in(downloaded) == []
+
+
+def test_a_cache_for_other_machines_keeps_its_graphs(downloaded, tmp_path):
+    cache.keep_graphs(tmp_path)
+    start("org/model", tmp_path)
+    assert weights_in(downloaded) == ["image.weights", "int8.weights", "narrow.weights", "text.weights"]
+
+
+def test_a_damaged_tower_is_compiled_again_after_its_graph_was_dropped(downloaded, fake_hub, tmp_path):
+    expected = start("org/model", tmp_path)
+    fake_hub.repositories.clear()
+    (weights,) = downloaded.folder.glob("text-onnxruntime-*/weights")
+    whole = weights.read_bytes()
+    flip(weights)
+    assert start("org/model", tmp_path) == expected
+    assert (weights.read_bytes(), weights_in(downloaded)) == (whole, [])
+
+
+def test_damage_to_a_download_s_token_table_is_named_and_repaired(downloaded, tmp_path):
+    expected, link = start("org/model", tmp_path), downloaded.folder / "tokens.safetensors"
+    place = json.loads((downloaded.folder / "token-place.json").read_text())
+    flip(link, place["offset"] + downloaded.spec.text.pad_id * place["shape"][1] * 4)
+    feed = Feed(downloaded.folder, downloaded.spec.text, {"embeddings": ["batch", 64, 64]})
+    assert f"{link} is damaged: delete it" in refusal(feed, downloaded.reference("text").inputs)
+    link.unlink()
+    assert start("org/model", tmp_path) == expected
+    link.resolve().unlink()
+    assert start("org/model", tmp_path) == expected
+
+
 @pytest.mark.parametrize("writable", [True, False])
 def test_a_cache_from_the_first_release_needs_no_download(
     writable, downloaded, fake_hub, read_only, tiny_siglip2, tmp_path
 ):
+    shutil.rmtree(downloaded.folder)
+    load_model(str(tiny_siglip2), tmp_path / "local")  # whose token table is a copy, as all were
+    (tmp_path / "local/v1/models" / downloaded.folder.name).rename(downloaded.folder)
     for name in ("checksums", "source", "token-checksums.npy", "tokenizer.pieces", "tokenizer.added"):
         (downloaded.folder / name).unlink()
     sizes = {
@@ -163,10 +233,11 @@ def test_a_cache_from_the_first_release_needs_no_download(
     if writable:
         flip(downloaded.folder / "tokens.npy", 128 + 3, 64)
     else:
-        read_only()
+        read_only(downloaded.folder)
 
     model = load_model("org/model", tmp_path)
     assert model == downloaded
+    assert (model.folder / "tokens.npy").exists() != writable
     assert_agree(vectors(model)[1:], [reference_text_vectors(tiny_siglip2, TEXTS)])
 
 

@@ -1,6 +1,8 @@
 """ONNX Runtime on the CPU, CUDA, TensorRT and CoreML."""
 
 import ctypes
+import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,18 +86,18 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
 
     if given := own_options("onnxruntime", placement.options):
         raise ValueError(f"it takes no options: remove {', '.join(given)}")
-    graph = model.graph(tower, placement.precision, narrow=needs_narrow_int8())
+    graph = partial(model.graph, tower, placement.precision, narrow=needs_narrow_int8())
 
     def pack(folder: Path) -> None:
         """Both sessions map the weights that are saved here, in place of each packing a copy."""
         options = _options()
-        options.optimized_model_filepath = str(folder / graph.name)
+        options.optimized_model_filepath = str(folder / "packed.onnx")
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
-        _session(graph, options, _CPU)
+        _session(graph(), options, _CPU)
 
     packed = compiled(model, tower, placement, pack)
-    sessions = []
+    source, sessions = _graph_in(packed) if packed else graph(), []
     for threads in sorted({1, min(placement.threads, MOST_THREADS_PER_CALL)}):
         options = _options(threads)
         # malloc is as fast here, and keeps half as much.
@@ -105,19 +107,29 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
             options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
         if packed:
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
-        sessions.append(_session(packed / graph.name if packed else graph, options, _CPU))
+        sessions.append(_session(source, options, _CPU))
     return sessions[0], sessions[-1]
 
 
 def _accelerator_session(model: Model, tower: Tower, placement: Placement) -> Session:
     kind, options, settings = placement.spec.kind, _options(), {}
     # TensorRT narrows a graph itself, and can then keep its norms in fp32.
-    graph = model.graph(tower, "fp32" if kind is Kind.TENSORRT else placement.precision)
-    source: Path | bytes = graph
+    graph = partial(model.graph, tower, "fp32" if kind is Kind.TENSORRT else placement.precision)
+
+    def keep(folder: Path) -> None:
+        """These providers read the graph at every start, and the model may drop its own."""
+        if kind is Kind.COREML:  # it fails to read weights that lie outside the graph's file
+            (folder / _WHOLE).write_bytes(_whole(graph()))
+        else:
+            for path in (built := graph(), built.with_suffix(cache.WEIGHTS)):
+                shutil.copy(path, folder)
+
+    kept = compiled(model, tower, placement, keep)
+    source = _graph_in(kept) if kept else graph()
     if kind is Kind.TENSORRT:
         half = str(placement.precision == "fp16")
         settings = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
-        settings |= _tensorrt_profile(graph, model.spec.text.context_length)
+        settings |= _tensorrt_profile(source, model.spec.text.context_length)
         store = compiled_folder(model, tower, placement)
         if cache.is_writable(model.folder) or (store.is_dir() and not placement.trial):
             settings |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(store)}
@@ -125,12 +137,14 @@ def _accelerator_session(model: Model, tower: Tower, placement: Placement) -> Se
         # CoreML leaves to the CPU much of a graph whose shapes are free.
         options.add_free_dimension_override_by_name("batch", 1)
         options.add_free_dimension_override_by_name("length", model.spec.text.context_length)
-        # It also fails to read weights that lie outside the graph's file.
-        kept = compiled(model, tower, placement, lambda draft: (draft / _WHOLE).write_bytes(_whole(graph)))
-        source = kept / _WHOLE if kept else _whole(graph)
         settings = {"ModelFormat": "MLProgram"} | ({"ModelCacheDirectory": str(kept)} if kept else {})
     settings |= own_options("onnxruntime", placement.options)
-    return _session(source, options, _providers(placement.spec, settings))
+    content = _whole(source) if kind is Kind.COREML and not kept else source
+    return _session(content, options, _providers(placement.spec, settings))
+
+
+def _graph_in(folder: Path) -> Path:
+    return next(folder.glob("*.onnx"))
 
 
 def _whole(graph: Path) -> bytes:

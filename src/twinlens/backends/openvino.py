@@ -4,6 +4,7 @@ import io
 import mmap
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import LifoQueue
 from typing import Any
@@ -107,8 +108,8 @@ class _Network:
 
         self._core, self._spec = openvino.Core(), placement.spec
         precision, variant = placement.precision, placement.variant
-        self._graph = model.graph(
-            tower, "int8" if precision == "int8" else "fp32", narrow=needs_narrow_int8()
+        self._graph = partial(
+            model.graph, tower, "int8" if precision == "int8" else "fp32", narrow=needs_narrow_int8()
         )
         float_type = _FLOAT_TYPES.get(variant or precision, "f32")
         self._config = {"INFERENCE_PRECISION_HINT": float_type} | own_options("openvino", placement.options)
@@ -146,7 +147,7 @@ class _Network:
         return ""
 
     def _compile(self, config: dict[str, Any]) -> Any:
-        graph = self._core.read_model(self._graph)
+        graph = self._core.read_model(self._graph())
         graph.reshape(
             {
                 name: [self._free_sizes[axis] if size is None else size for axis, size in enumerate(shape)]

@@ -62,8 +62,8 @@ class Encoder:
         trial: bool = False,
     ) -> Self:
         """Open the towers, warm them up, and refuse to go on unless they give the reference vectors."""
-        encoder = cls(model, {})
-        with ExitStack() as opened:
+        with model.using_graphs() as model, ExitStack() as opened:
+            encoder = cls(model, {})
             opened.callback(encoder.close)
             for tower in towers:
                 spec, variant = choice.backend_of(tower), choice.variants.get(tower, "")

@@ -4,8 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 MEAN_PROBE_COSINE, LEAST_PROBE_COSINE = 0.999, 0.997
 # A less exact way must take at most this share of the time. A smaller gain may be noise.
 _WORTHWHILE = 0.95
+# On a processor. The most that has been measured is 4.2, with AMX.
+_MOST_GAIN_OVER_FP32 = 8
 _LASTING_CAUSES = (ModuleNotFoundError, NotImplementedError)
 
 
@@ -51,7 +54,8 @@ def choose(
         return stored
 
     # Replicas that measured together would disturb each other.
-    with cache.locked(file) if cache.is_writable(model.folder) else nullcontext():
+    turn = cache.locked(file) if cache.is_writable(model.folder) else nullcontext()
+    with turn, model.using_graphs() as model:
         choice, is_final = _Contest(model, precision, threads, towers, options or {}).run(specs)
         if (choice, is_final) != _recall(file):
             for tower in towers:
@@ -130,6 +134,8 @@ class _Contest:
         entries: dict[BackendSpec, dict[Tower, _Result]] = {}
         failures: dict[BackendSpec, ServiceError] = {}
         for spec in specs:
+            if spec.shares_processor and self._outruns_the_processor(entries, towers[0]):
+                break
             try:
                 entries[spec] = {tower: self._best(spec, tower) for tower in towers}
             except ServiceError as error:
@@ -147,6 +153,18 @@ class _Contest:
         if cost(winner)[0]:
             log.warning("%s in %s strays from fp32 further than auto would allow", winner, self.precision)
         return {tower: (winner, result.way) for tower, result in entries[winner].items()}
+
+    def _outruns_the_processor(self, entries: dict[BackendSpec, dict[Tower, _Result]], tower: Tower) -> bool:
+        """Whether a GPU that agrees is so far ahead of one quick trial in fp32 that the others are pointless."""
+        seconds = [
+            results[tower].seconds
+            for spec, results in entries.items()
+            if not spec.shares_processor and all(result.agrees for result in results.values())
+        ]
+        with suppress(ServiceError):
+            plain = partial(replace(self, precision="fp32")._best, parse_backend("onnxruntime:cpu"), tower)
+            return bool(seconds) and min(seconds) * _MOST_GAIN_OVER_FP32 < plain().seconds
+        return False
 
     def _ways(self, spec: BackendSpec) -> list[_Way]:
         """The most exact first."""

@@ -13,7 +13,7 @@ from twinlens import probes
 from twinlens.inputs import pieces
 from twinlens.inputs.images import ImagePreprocessor
 from twinlens.inputs.texts import TextPreprocessor
-from twinlens.model import fp16, int8
+from twinlens.model import fp16, hub, int8
 from twinlens.model.feed import Feed, save_token_table
 from twinlens.model.graph import Graph, attribute, dimensions, port
 from twinlens.model.readers import Reader
@@ -36,7 +36,7 @@ def build_model(reader: Reader, source: Path, spec: ModelSpec, folder: Path) -> 
     for tower in TOWERS:
         graph = reader.read_graph(source, tower, spec)
         if tower == "text":
-            _lift_token_table(graph, folder)
+            _lift_token_table(graph, source, folder)
         graph.save(folder / f"{tower}.onnx")
         del graph
         _write_reference(spec, tower, folder)
@@ -50,7 +50,7 @@ def convert(exact: Path, precision: Precision, folder: Path) -> None:
         graph.save(folder / name)
 
 
-def _lift_token_table(graph: Graph, folder: Path) -> None:
+def _lift_token_table(graph: Graph, source: Path, folder: Path) -> None:
     """Make the tokens' embeddings an input. Their table can outweigh the tower, and few rows are read."""
     ids, ranks = {"ids"}, graph.ranks()
     for node in graph.nodes:
@@ -60,7 +60,8 @@ def _lift_token_table(graph: Graph, folder: Path) -> None:
         elif node.op_type == "Gather" and node.input[1] in ids and attribute(node, "axis", 0) == 0:
             table = graph.weights.get(node.input[0])
             if table is not None and table.ndim == 2 and table.dtype == np.float32:
-                save_token_table(folder, table)
+                lasting = sorted(source.glob("*.safetensors")) if hub.is_download(source) else []
+                save_token_table(folder, table, lasting)
                 graph.inputs.append(
                     port("embeddings", np.float32, *dimensions(graph.inputs[0]), table.shape[1])
                 )

@@ -21,6 +21,10 @@ FORMAT = "v1"
 SIZES, _CHECKSUMS = "manifest.json", "checksums"
 # Says, by its name, whether a file's content is to be checked as well as its size.
 Wanted = Callable[[str], bool]
+# A graph's weights may have been dropped to save space. They are missed only when they are wanted.
+WEIGHTS = ".weights"
+# While the cache has a file of this name, none is dropped.
+KEEP_GRAPHS = "keep-graphs"
 
 
 def digest(*values: object) -> str:
@@ -40,7 +44,9 @@ def find_damage(entry: Path, wanted: Wanted = bool) -> Path | None:
         return path
     with suppress(OSError, ValueError, KeyError):
         for name, size in json.loads((path := entry / SIZES).read_bytes()).items():
-            if (path := entry / name).stat().st_size != size:
+            if (path := entry / name).suffix == WEIGHTS and not (wanted(name) or path.exists()):
+                continue
+            if path.stat().st_size != size:
                 return path
             if checksums and wanted(name) and checksum(path) != checksums[name]:
                 return path
@@ -67,6 +73,9 @@ def ensure(entry: Path, build: Callable[[Path], None], wanted: Wanted = bool) ->
                 remember(draft / _CHECKSUMS, {path.name: checksum(path) for path in files})
                 # File by file, since other entries may lie inside this one, and be in use.
                 entry.mkdir(exist_ok=True)
+                for path in entry.iterdir():
+                    if not (path.is_dir() or path.suffix == ".lock" or (draft / path.name).exists()):
+                        path.unlink()  # of an earlier build
                 for path in (*files, draft / SIZES, draft / _CHECKSUMS):
                     path.replace(entry / path.name)
             finally:
@@ -89,6 +98,11 @@ def locked(entry: Path, reason: str = "") -> Iterator[None]:
             f"{reason}twinlens cannot write {entry}: {error.strerror or error}; "
             "the cache needs a writable folder with free space",
         ) from error
+
+
+def keep_graphs(cache_dir: Path) -> None:
+    with locked(marker := cache_dir.expanduser() / FORMAT / KEEP_GRAPHS):
+        marker.touch()
 
 
 def is_writable(folder: Path) -> bool:

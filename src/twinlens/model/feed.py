@@ -1,7 +1,10 @@
 """Turns a batch of pixels or token ids into the inputs of a built graph."""
 
+import json
 import mmap
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,8 @@ from twinlens.inputs.spec import TextSpec
 from twinlens.model.failure import as_setup_error
 from twinlens.wire.errors import Code, ServiceError
 
-TOKEN_TABLE = "tokens.npy"
+# The table is either a copy, or a link to the checkpoint's file with a note of where it lies there.
+TOKEN_TABLE, TOKEN_LINK, _PLACE = "tokens.npy", "tokens.safetensors", "token-place.json"
 _ROW_CHECKSUMS = "token-checksums.npy"
 
 
@@ -43,19 +47,33 @@ class Feed:
         return inputs
 
 
-def save_token_table(folder: Path, rows: NDArray[np.float32]) -> None:
+def save_token_table(folder: Path, rows: NDArray[np.float32], lasting: Sequence[Path]) -> None:
+    """Link to the one of the `lasting` safetensors files that holds these very rows, or else copy them."""
     rows = np.ascontiguousarray(rows)
-    np.save(folder / TOKEN_TABLE, rows)
     np.save(folder / _ROW_CHECKSUMS, np.fromiter(map(xxh3_64_intdigest, rows), np.uint64))
+    for path in lasting:
+        with suppress(OSError), path.open("rb") as file:  # not every file system has links
+            for tensor in json.loads(file.read(int.from_bytes(file.read(8), "little"))).values():
+                if (tensor.get("dtype"), tensor.get("shape")) == ("F32", list(rows.shape)):
+                    place = {"offset": file.tell() + tensor["data_offsets"][0], "shape": rows.shape}
+                    if np.array_equal(np.memmap(path, np.float32, "r", **place), rows):
+                        (folder / TOKEN_LINK).symlink_to(os.path.relpath(path, folder))
+                        (folder / _PLACE).write_text(json.dumps(place))
+                        return
+    np.save(folder / TOKEN_TABLE, rows)
 
 
 class _TokenTable:
     """Too large to check at each start, so each row is checked as it is read."""
 
     def __init__(self, folder: Path) -> None:
-        self._damage = f"{folder / TOKEN_TABLE} is damaged", "delete it, and start twinlens again"
+        path = folder / (TOKEN_LINK if (folder / _PLACE).exists() else TOKEN_TABLE)
+        self._damage = f"{path} is damaged", "delete it, and start twinlens again"
         with as_setup_error(*self._damage):
-            self._rows = np.load(folder / TOKEN_TABLE, mmap_mode="r")
+            if path.name == TOKEN_TABLE:
+                self._rows = np.load(path, mmap_mode="r")
+            else:
+                self._rows = np.memmap(path, np.float32, "r", **json.loads((folder / _PLACE).read_bytes()))
         # A read-only cache from twinlens 0.1 has none.
         self._checksums = np.load(folder / _ROW_CHECKSUMS) if (folder / _ROW_CHECKSUMS).exists() else None
 

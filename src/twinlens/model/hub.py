@@ -22,6 +22,7 @@ from twinlens.wire.errors import Code, ServiceError
 
 log = logging.getLogger(__name__)
 
+CHECKPOINTS = "checkpoints"
 # In a downloaded folder: its repository, the commit, and all the files there.
 _ORIGIN = ".origin"
 # And a receipt for each file, as huggingface_hub writes them: the commit, the hub's hash and the time.
@@ -79,6 +80,12 @@ def download_extra(folder: Path, names: Sequence[str], *, again: bool = False) -
                 log.info("Fetching %s", name)
                 return _fetch(repository, commit, folder, name, again=again)
     return None
+
+
+def is_download(folder: Path) -> bool:
+    """Whether this is a checkpoint in twinlens's cache, with no file missing. Unlike a user's folder, it will stay."""
+    files = _received(folder) if folder.match(f"{cache.FORMAT}/{CHECKPOINTS}/*") else []
+    return bool(files) and all((folder / file).is_file() for file in files)
 
 
 def repair(folder: Path) -> None:

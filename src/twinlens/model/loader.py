@@ -9,7 +9,7 @@ from pathlib import Path
 from twinlens.inputs.spec import ImageSpec, Resize, TextSpec
 from twinlens.model import cache, hub
 from twinlens.model.checkpoint import Checkpoint
-from twinlens.model.feed import TOKEN_TABLE
+from twinlens.model.feed import TOKEN_LINK, TOKEN_TABLE
 from twinlens.model.model import Model
 from twinlens.model.names import find_repository
 from twinlens.model.readers import find_layout
@@ -26,12 +26,13 @@ def load_model(name: str, cache_dir: Path, *, resize: Resize | None = None) -> M
         record = root / "names" / cache.digest(str(source), Checkpoint(name, source).stamps())
     else:
         repository = find_repository(name)
-        source = root / "checkpoints" / repository.replace("/", "--")
+        source = root / hub.CHECKPOINTS / repository.replace("/", "--")
         record = root / "names" / cache.digest(repository)
 
     key = cache.recall(record)
     if not key or cache.find_damage(root / "models" / key, _is_small):
-        if not is_local and not (record.exists() and source.is_dir()):  # a record follows a whole download
+        # A record follows a whole download.
+        if not is_local and not (record.exists() and hub.is_download(source)):
             hub.download(repository, source, partial(_select, name))
         checkpoint = Checkpoint(name, source)
         key = checkpoint.key()
@@ -52,7 +53,7 @@ def _select(name: str, files: list[str], fetch: Callable[[str], Path]) -> list[s
 
 def _is_small(file: str) -> bool:
     """The others take too long to read at every start. They are checked when they are used."""
-    return file != TOKEN_TABLE and not file.endswith(".weights")
+    return file not in (TOKEN_TABLE, TOKEN_LINK) and not file.endswith(cache.WEIGHTS)
 
 
 def _read_spec(name: str, folder: Path, resize: Resize | None) -> ModelSpec:
