@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from twinlens.inputs.hdr import ToneMap, tone_map_of
+
 _STRIP_PIXELS = 1 << 18
 # Display P3 and Adobe RGB move no grey by more levels than this; linear and ProPhoto profiles do.
 _NEAR_SRGB_TONES = 10
@@ -15,7 +17,7 @@ _SPACE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 
 
 class _Profile(NamedTuple):
-    transform: ImageCms.ImageCmsTransform
+    transform: ImageCms.ImageCmsTransform | ToneMap
     # Pixels blend as they do in sRGB, so it can be applied after resizing, to far fewer of them.
     can_wait: bool
 
@@ -27,6 +29,9 @@ class Colours:
         self._image = image
         mode = "CMYK" if image.mode == "CMYK" else "L" if _is_grey(image) else "RGB"
         profile = _read_profile(image.info.get("icc_profile"), mode)
+        if tone_map := tone_map_of(image):
+            # A background is sRGB already, so it cannot go under the picture first.
+            profile = _Profile(tone_map, can_wait=not image.has_transparency_data)
         self._early = profile.transform if profile and not profile.can_wait else None
         self._late = profile.transform if profile and profile.can_wait else None
         # Whether the background showed in a strip so far. Many opaque pictures have an alpha channel.

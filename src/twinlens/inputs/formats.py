@@ -4,6 +4,7 @@ import io
 import re
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from PIL import (
@@ -16,8 +17,9 @@ from PIL import (
     WebPImagePlugin,
 )
 from PIL.ImageFile import ImageFile
-from pillow_heif import HeifImageFile
+from pillow_heif import HeifImageFile, open_heif
 
+from twinlens.inputs.hdr import NCLX, PRIMARIES, TRANSFER
 from twinlens.wire.errors import Code, ServiceError
 
 
@@ -30,11 +32,16 @@ class Format(NamedTuple):
 
 
 def _open_png(file: io.BytesIO) -> ImageFile:
+    data = file.getvalue()
     try:
-        return PngImagePlugin.PngImageFile(file)
+        image = PngImagePlugin.PngImageFile(file)
     except (SyntaxError, ValueError):
         # Pillow gives up at damaged EXIF or at a very long note, which a viewer skips.
-        return PngImagePlugin.PngImageFile(io.BytesIO(_without_bad_metadata(file.getvalue())))
+        image = PngImagePlugin.PngImageFile(io.BytesIO(_without_bad_metadata(data)))
+    # Pillow skips this chunk.
+    if codes := data[: data.find(b"IDAT")].partition(b"\0\0\0\4cICP")[2][:2]:
+        image.info[NCLX] = {PRIMARIES: codes[0], TRANSFER: codes[-1]}
+    return image
 
 
 def _without_bad_metadata(png: bytes) -> bytes:
@@ -49,11 +56,17 @@ def _without_bad_metadata(png: bytes) -> bytes:
 
 
 def _open_avif(file: io.BytesIO) -> ImageFile:
+    data = file.getvalue()
     try:
-        return AvifImagePlugin.AvifImageFile(file)
+        image = AvifImagePlugin.AvifImageFile(file)
     except (SyntaxError, ValueError, RuntimeError):
         # Damaged EXIF stops the decoder, so rename that item. The orientation is stored elsewhere.
-        return AvifImagePlugin.AvifImageFile(io.BytesIO(file.getvalue().replace(b"\0Exif", b"\0skip", 1)))
+        data = data.replace(b"\0Exif", b"\0skip", 1)
+        image = AvifImagePlugin.AvifImageFile(io.BytesIO(data))
+    # Pillow does not give these codes. libheif reads the same container, and tells them from a gain map's.
+    with suppress(Exception):
+        image.info[NCLX] = open_heif(data).info[NCLX]
+    return image
 
 
 class _Gif(GifImagePlugin.GifImageFile):
