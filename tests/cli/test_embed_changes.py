@@ -72,6 +72,14 @@ def test_deleted_photos_are_dropped_and_other_inputs_stay(embed, command):
     assert names() == ["a cat", *others, *photos]
 
 
+def test_a_file_that_has_changed_and_cannot_be_encoded_loses_its_vector(embed, command):
+    broken, *kept = save_photos("photos", range(3))
+    embed("photos")
+    Path(broken).write_bytes(png(9)[:100])
+    assert "truncated" in command("embed", "photos", "-o", "out.npz").err
+    assert names() == kept
+
+
 def test_deletions_in_a_linked_folder(embed):
     save_photos("photos", [0])
     save_photos("disk", [1, 2])
@@ -197,6 +205,7 @@ def test_what_the_first_release_may_have_got_wrong_is_encoded_again_once(embed):
         clear.save(f"photos/clear.{ending}")
     for ending in ("png", "webp", "avif", "gif"):
         opaque.save(f"photos/frames.{ending}", save_all=True, append_images=[other])
+    opaque.save("photos/hdr.heic", transfer_characteristics=16)
     Path("labels.txt").write_text("AC/DC")
     everything = embed("photos", "labels.txt")
     as_the_first_release_wrote_it()

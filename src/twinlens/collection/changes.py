@@ -19,9 +19,10 @@ CREATE INDEX temp.by_stamp ON stored (stamp);
 CREATE INDEX temp.by_digest ON stored (digest, inode);
 CREATE TEMP TABLE entries (key UNIQUE, name, path, stamp, row, fresh);
 """
-# The start of a file that may have transparency or frames. twinlens 0.1.0 saw some of these as blank.
+# The start of a file that may have transparency, frames or HDR. twinlens 0.1.0 saw some of these as blank or faded.
 _MAY_HAVE_LOOKED_BLANK = re.compile(
-    rb"GIF8|II[*+]|MM\0|\x89PNG(.{21}[\4\6]|.*?(tRNS|acTL))|RIFF.{8}VP8[XL]|....ftyp.*?(:alpha|auxid:1|moov)",
+    rb"GIF8|II[*+]|MM\0|\x89PNG(.{21}[\4\6]|.*?(tRNS|acTL|cICP))|RIFF.{8}VP8[XL]"
+    rb"|....ftyp.*?(:alpha|auxid:1|moov|nclx...[\x10\x12])",
     re.DOTALL,
 )
 

@@ -95,8 +95,8 @@ class Output:
         elif not outcome.error:
             ((kind, vector),) = outcome.vectors.items()
             self._put(entry if kind == "image" else entry._replace(path=""), npz.pack(vector))
-        elif entry.is_row:
-            # What is stored under this number may be another row's.
+        elif entry.is_row or (entry.path and Stamp.parse(entry.stamp).digest):
+            # What is stored under this number may be another row's, and under this path is of other content.
             self._drop("key = ?", to_blob(entry.key))
 
     def reuse_row(self, entry: Entry) -> bool:
