@@ -21,6 +21,10 @@ SUITES = (
     "index",
     "search",
     "duplicates",
+    "datasets",
+    "dataset_memory",
+    "classify",
+    "accuracy",
 )
 
 
