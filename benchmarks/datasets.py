@@ -32,7 +32,7 @@ def run(setup: Setup) -> list[dict[str, Any]]:
 
 
 def beside_a_folder(setup: Setup, commands: dict[str, list[str]]) -> list[dict[str, Any]]:
-    """Commands take turns with `embed` on a folder. The first round is not timed, and fills the text cache."""
+    """Commands take turns with `embed` on a folder. A first run, on one photo, fills the text cache."""
     commands = {"folder to .npz": ["embed", "photos", "-o", "out.npz"], **commands}
     with setup.server() as server, tempfile.TemporaryDirectory(dir=setup.work) as scratch:
         photos, folder = workload.photos(setup.photos), Path(scratch)
@@ -41,8 +41,7 @@ def beside_a_folder(setup: Setup, commands: dict[str, list[str]]) -> list[dict[s
             count = round(32 / seconds_taken(client.encode, list(islice(photos, 32))) * setup.seconds)
         for part, size in (("first", 1), ("timed", count)):
             write_inputs(folder / part, islice(photos, size))
-        for arguments in commands.values():
-            _costs(arguments, folder / "first", server)
+        starts = [_costs(each, folder / "first", server)[1] for each in commands.values()]
         rounds = [
             [_costs(each, folder / "timed", server) for each in commands.values()] for _ in range(ROUNDS)
         ]
@@ -53,10 +52,11 @@ def beside_a_folder(setup: Setup, commands: dict[str, list[str]]) -> list[dict[s
             "photos": count,
             "a second": count / seconds,
             "% of the folder's": 100 * costs[0][0] / seconds,
-            "command's processor time, ms a photo": 1000 * own / count,
+            "processor time to start, s": start,
+            "the rest, ms a photo": 1000 * (own - start) / count,
             "server's": 1000 * served / count,
         }
-        for name, (seconds, own, served) in zip(commands, costs, strict=True)
+        for name, start, (seconds, own, served) in zip(commands, starts, costs, strict=True)
     ]
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -18,7 +19,7 @@ from numpy.testing import assert_allclose
 from tests.cli.test_embed_again import HALTING
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
 from tests.fixtures.commands import save_photos
-from tests.fixtures.servers import environment, picture, png
+from tests.fixtures.servers import CHECKOUT, environment, picture, png
 from twinlens import Text
 
 IDS = ["007", "1e3", "NA"]
@@ -65,7 +66,9 @@ TABLES = {
         image=[*({"bytes": data, "path": "x.png"} for data in PNGS[:2]), {"bytes": None, "path": FILES[2]}],
         text=CAPTIONS,
     ),
-    "paths.parquet": lambda path: parquet(path, id=IDS, file_name=FILES, caption=CAPTIONS, width=[1, 2, 3]),
+    "paths.parquet": lambda path: parquet(
+        path, id=IDS, file_name=FILES, caption=CAPTIONS, taken=pa.array([2**62] * 3, pa.timestamp("us"))
+    ),
     "shard.tar": lambda path: tar(
         path,
         {
@@ -110,7 +113,6 @@ def test_every_format_gives_the_vectors_of_transformers(command, reference, name
 
 def test_pandas_duckdb_and_lancedb_read_the_output(command, client):
     import duckdb
-    import lancedb
 
     parquet(
         "in.parquet",
@@ -137,8 +139,12 @@ def test_pandas_duckdb_and_lancedb_read_the_output(command, client):
     both = ", ".join(f"{kind}_vector::FLOAT[{info.dimensions}]" for kind in ("image", "text"))
     query = f"SELECT cosine, array_cosine_similarity({both}) FROM 'out.parquet' WHERE cosine NOTNULL"
     assert_allclose(*zip(*duckdb.sql(query).fetchall(), strict=True), atol=1e-5)
-    stored = lancedb.connect("lance").create_table("photos", table, on_bad_vectors="null")
-    found = stored.search(client.encode(png(1)), vector_column_name="image_vector").to_list()
+
+    Path("out.parquet").rename("vectors.parquet")
+    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/datasets.md").read_text(), re.DOTALL)
+    exec(code, manual := {})
+    assert manual["best"] == [(frame["cosine"].idxmax(),), (frame["cosine"].idxmin(),), ("d",)]
+    found = manual["photos"].search(client.encode(png(1)), vector_column_name="image_vector").to_list()
     assert (found[0]["id"], len(found)) == ("d", 3)
 
 
@@ -181,6 +187,13 @@ def test_named_columns_and_bad_lines(command, client):
         *(None, "line 2 is not a JSON ", "a text is a string, n"),
     ]
     assert_allclose(column("text_vector")[::3], client.encode(["Katze", "Maus"]), atol=1e-5)
+
+
+def test_a_strange_path_costs_one_row(command):
+    save_photos("img", [0])
+    json_lines("t.jsonl", ["\ud800.png", "a\\" * 5000, FILES[0]])
+    assert command("embed", "t.jsonl", "-o", "out.parquet").status == 3
+    assert [error is None for error in column("error")] == [False, False, True]
 
 
 def test_a_folder_of_shards_with_metadata_and_a_damaged_one(command, sent):

@@ -13,7 +13,7 @@ from twinlens.wire.errors import ServiceError
 _COMMANDS = {
     "serve": "run the server",
     "build": "download and build a model ahead of time",
-    "embed": "write the vectors of files, folders and lines of text",
+    "embed": "write the vectors of files, folders, lines of text and data sets",
     "rank": "rank photos by a phrase, or labels for a photo",
     "search": "search a folder of photos by a phrase or a photo",
     "duplicates": "list the copies among a folder's photos",

@@ -1,1 +1,1 @@
-"""Folders and lists in, saved vectors out."""
+"""Folders, lists and tables in, saved vectors out."""

@@ -88,7 +88,7 @@ class Table:
                     items[kind] = found[0]
                     stamps.append(found[1])
             except ValueError as cause:
-                error = error or str(cause)
+                error = error or well_formed(str(cause))
         key = f"{self.key}#{number}"
         error = error or ("" if items else "the row has no text")
         stamp = Stamp(key, str(number), "" if error else xxh3_128_hexdigest(" ".join(stamps).encode()))
@@ -108,7 +108,7 @@ class Table:
         if _is_inline(cell) or URL.match(cell):
             return {"image": cell}, xxh3_128_hexdigest(cell.encode())
         path = self.path.parent / cell
-        if "\\" in cell and not path.exists():
+        if "\\" in cell and not os.path.exists(path):  # noqa: PTH110  (Path raises for a long name)
             path = self.path.parent / cell.replace("\\", "/")
         try:
             return path, image_stamp(str(path)).status

@@ -33,14 +33,20 @@ def parquet_batches(path: Path, columns: Collection[str] | None, rows: int) -> I
 
 
 def _parquet(path: Path, needed: Collection[str], _: Collection[str]) -> Iterator[Cells]:
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    batches = parquet_batches(path, list(needed) or None, SAMPLE_ROWS)
-    rows = (row for batch in batches for row in batch.to_pylist())
-    yield from islice(rows, None if needed else SAMPLE_ROWS)
-    if not needed:
-        with path.open("rb") as file:
-            yield from ({} for _ in range(SAMPLE_ROWS, pq.read_metadata(file).num_rows))
+    if needed:
+        yield from (
+            row for batch in parquet_batches(path, list(needed), SAMPLE_ROWS) for row in batch.to_pylist()
+        )
+        return
+    with path.open("rb") as file:
+        about = pq.ParquetFile(file)
+    # Python's dates do not reach as far as Arrow's.
+    names = [field.name for field in about.schema_arrow if not pa.types.is_temporal(field.type)]
+    sample = chain(islice(_parquet(path, names, ()), SAMPLE_ROWS) if names else (), repeat({}))
+    yield from islice(sample, about.metadata.num_rows)
 
 
 def _webdataset(path: Path, needed: Collection[str], _: Collection[str]) -> Iterator[Cells]:
