@@ -50,7 +50,9 @@ def main() -> None:
 
     parsed.work.mkdir(parents=True, exist_ok=True)
     # The servers that are started load executors from this package.
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
+    )
     model = parsed.model
     if model.startswith("random-"):
         from benchmarks.checkpoints import random_checkpoint

@@ -1,10 +1,15 @@
-"""twinlens on a GPU beside transformers in eager fp16: bare, and behind one Jina executor as clip-as-service runs it.
+"""twinlens on a GPU, through each interface, beside transformers in eager fp16.
 
-python -m benchmarks gpu --model random-clip-b16 --serve=--backend=torch:cuda:0
+That runs bare, and behind one Jina executor as clip-as-service runs it.
+
+python -m benchmarks gpu --model random-clip-b16
 """
 
+import asyncio
 import io
+import statistics
 import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import cycle, islice
@@ -15,6 +20,8 @@ import torch
 from jina import DocumentArray, Executor, requests
 
 from benchmarks.headline import row
+from benchmarks.interfaces import CommandLine, Http, Interface, OurClient
+from benchmarks.matrix import camera_files, timed
 from benchmarks.peers import through_clip_client
 from benchmarks.processes import free_port, listening, stock_flow
 from benchmarks.reference import Reference
@@ -22,12 +29,14 @@ from benchmarks.setup import Setup, seconds_taken
 from twinlens import Client
 from twinlens.inference.encoder import Encoder
 from twinlens.inference.selection import choose
-from twinlens.model import load_model
+from twinlens.model import Model, load_model
 from twinlens.pipeline.settings import ModelSettings, from_variables
 from twinlens.probes import workload
+from twinlens.runtime.local import LocalServer
 from twinlens.system.cpus import usable_cpus
 
-BATCH, PREPROCESS_THREADS = 32, 4
+BATCH, PREPROCESS_THREADS, HTTP_CALLERS, LONE_CALLS = 32, 4, 64, 21
+SMALL, LARGE = "500x375 JPEGs/s", "12 MP JPEGs/s"
 
 
 class Eager:
@@ -63,44 +72,115 @@ class EagerExecutor(Executor):
         return self._eager.reference.tensors("image", files)
 
 
+class OneToARequest(Http):
+    async def encode(self, items: Any) -> None:
+        for item in items:
+            await self._embed([item])
+
+
 def run(setup: Setup) -> list[dict[str, Any]]:
-    pool = list(islice(workload.photos(setup.photos), 1024))
-
-    def rate(encode: Any) -> float:
-        rough = 256 / seconds_taken(encode, pool[:256])
-        count = max(256, round(rough * setup.seconds))
-        return count / seconds_taken(encode, list(islice(cycle(pool), count)))
-
-    exact = Reference(setup.model).vectors("image", [io.BytesIO(photo) for photo in pool[:64]])
+    pool = list(islice(workload.photos(setup.photos), 256))
+    # Bytes after the picture make each file distinct, as a server encodes a request's repeats only once.
+    small = (photo + number.to_bytes(8) for number, photo in enumerate(cycle(pool)))
+    large = camera_files(setup, (4000, 3000), "JPEG", quality=92)
+    samples = {SMALL: pool[:64], LARGE: list(islice(large, 4))}
     with setup.server() as server, Client(server.grpc) as client:
-        ours, cosines = rate(client.encode), (client.encode(pool[:64]) * exact).sum(axis=1)
-        backend = server.devices[0].split()[0]
+        ours = asyncio.run(end_to_end(server, small, large, setup.seconds))
+        vectors, device = {kind: client.encode(files) for kind, files in samples.items()}, server.devices[0]
 
-    port = free_port()
-    command = stock_flow(sys.executable, port, "benchmarks.gpu.EagerExecutor", {"model": setup.model})
-    with listening(command, port, setup.folder("eager") / "log"):
-        theirs = rate(through_clip_client(f"grpc://127.0.0.1:{port}", BATCH * PREPROCESS_THREADS))
-
-    eager = Eager(setup.model)
-    pixels = eager.reference.tensors("image", [io.BytesIO(photo) for photo in pool[:BATCH]])
-    bare = rate(
-        lambda photos: [eager.encode(pixels[: len(photos) - at]) for at in range(0, len(photos), BATCH)]
-    )
-    model, threads = load_model(setup.model, ModelSettings.among(from_variables()).cache_dir), usable_cpus()
-    with closing(Encoder.open(model, choose(model, backend, threads=threads), threads=threads)) as encoder:
-        ready = np.resize(
-            model.reference("image").inputs,
-            (encoder.batch_size("image"), *model.reference("image").inputs.shape[1:]),
-        )
-        with ThreadPoolExecutor(encoder.concurrency) as calls:
-
-            def encode_stage(photos: list[bytes]) -> None:
-                batches = [ready[: len(photos) - at] for at in range(0, len(photos), len(ready))]
-                list(calls.map(lambda batch: encoder.encode("image", batch), batches))
-
-            stage = rate(encode_stage)
+    model = load_model(setup.model, ModelSettings.among(from_variables()).cache_dir)
+    stage, theirs = "images/s, the encode stage alone", {}
+    ours[stage] = encode_stage(model, device.split()[0], setup.seconds)
+    if (model.source / "config.json").exists() and not (model.source / "visual").exists():
+        theirs = behind_jina(setup, {SMALL: small, LARGE: large}) | {stage: bare(setup, pool[:BATCH])}
+        reference = Reference(setup.model)
+        for kind, files in samples.items():
+            cosines = np.vecdot(vectors[kind], reference.vectors("image", [*map(io.BytesIO, files)]))
+            ours[f"least cosine to fp32, {kind.removesuffix('/s')}"] = f"{cosines.min():.5f}"
     return [
-        row(f"JPEGs/s end to end, {backend} against {eager.device}", ours, theirs),
-        row("images/s, the encode stage alone", stage, bare),
-        row("least cosine to fp32", f"{cosines.min():.5f}"),
+        *(row(figure, value, theirs.get(figure)) for figure, value in ours.items()),
+        row("device", device),
     ]
+
+
+def rate(seconds_for: Callable[[int], float], seconds: float, least: int = 64) -> float:
+    """A first round warms up, a second finds how many items fill the time, and the third counts."""
+    seconds_for(least)
+    count = least * max(1, round(seconds / seconds_for(least)))
+    return count / seconds_for(count)
+
+
+async def end_to_end(
+    server: LocalServer, small: Iterator[bytes], large: Iterator[bytes], seconds: float
+) -> dict[str, Any]:
+    async def through(kind: type[Interface], callers: int, items: Iterator[Any], count: float) -> float:
+        """Items a second, for about `count` of them."""
+        clients, each = [kind(server) for _ in range(callers)], max(1, round(count / callers))
+        try:
+            return each * callers / await timed(clients, "encode", items, each)
+        finally:
+            await asyncio.gather(*(client.close() for client in clients))
+
+    async def filled(kind: type[Interface], callers: int, items: Iterator[Any], most: float = 1e5) -> float:
+        rough = 64.0
+        for share in (0.1, 0.25, 1):
+            rough = await through(kind, callers, items, min(most, rough * seconds * share))
+        return rough
+
+    texts = workload.prompts()
+    # The files of a round are all in memory, at 3 MB each.
+    figures = {
+        SMALL: await filled(OurClient, 1, small),
+        LARGE: await filled(OurClient, 1, large, most=2000),
+        f"{LARGE}, four clients": await filled(OurClient, 4, large, most=2000),
+        "texts/s": await filled(OurClient, 1, texts),
+        f"{SMALL}, HTTP, {HTTP_CALLERS} callers": await filled(OneToARequest, HTTP_CALLERS, small),
+    }
+    figures[f"{SMALL}, embed, with its start"] = await through(
+        CommandLine, 1, small, figures[SMALL] * seconds
+    )
+    client = OurClient(server)
+    for name, items in (("photo", small), ("text", texts)):
+        waits = [await timed([client], "encode", items, 1) for _ in range(LONE_CALLS)]
+        figures[f"one {name}, ms"] = 1000 * statistics.median(waits)
+    await client.close()
+    return figures
+
+
+def behind_jina(setup: Setup, inputs: dict[str, Iterator[bytes]]) -> dict[str, float]:
+    """If it fails, its log is shown, and the other figures stand."""
+    port, figures = free_port(), {}
+    command = stock_flow(sys.executable, port, "benchmarks.gpu.EagerExecutor", {"model": setup.model})
+    try:
+        with listening(command, port, setup.folder("eager") / "log"):
+            encode = through_clip_client(f"grpc://127.0.0.1:{port}", BATCH * PREPROCESS_THREADS)
+            for kind, files in inputs.items():
+                figures[kind] = rate(
+                    lambda count, files=files: seconds_taken(encode, list(islice(files, count))),
+                    setup.seconds,
+                    least=2 * BATCH * PREPROCESS_THREADS if kind == SMALL else 8,
+                )
+    except Exception as error:
+        print("The baseline failed:", error, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    return figures
+
+
+def bare(setup: Setup, photos: list[bytes]) -> float:
+    eager = Eager(setup.model)
+    pixels = eager.reference.tensors("image", [*map(io.BytesIO, photos)])
+    return rate(
+        lambda count: seconds_taken(list, map(eager.encode, [pixels] * (count // BATCH))), setup.seconds
+    )
+
+
+def encode_stage(model: Model, backend: str, seconds: float) -> float:
+    threads, probes = usable_cpus(), model.reference("image").inputs
+    choice = choose(model, backend, threads=threads, towers=("image",))
+    opened = Encoder.open(model, choice, threads=threads, towers=("image",))
+    with closing(opened) as encoder, ThreadPoolExecutor(encoder.concurrency) as calls:
+        ready = np.resize(probes, (encoder.batch_size("image"), *probes.shape[1:]))
+
+        def encode(count: int) -> None:
+            list(calls.map(lambda batch: encoder.encode("image", batch), [ready] * (count // len(ready))))
+
+        return rate(lambda count: seconds_taken(encode, count), seconds, len(ready) * encoder.concurrency)

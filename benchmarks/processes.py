@@ -34,7 +34,7 @@ def stock_flow(python: str | Path, port: int, uses: str, uses_with: dict[str, An
 
 @contextmanager
 def listening(command: Sequence[str], port: int, log: Path, **variables: str) -> Iterator[int]:
-    """Yields the process's id once its port is open."""
+    """Yields the process's id once its port is open. Any error carries the end of its log."""
     with log.open("w") as output:
         environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"}
         process = subprocess.Popen(
@@ -43,9 +43,12 @@ def listening(command: Sequence[str], port: int, log: Path, **variables: str) ->
     try:
         while not is_open(port):
             if process.poll() is not None:
-                raise RuntimeError(f"{command[0]} did not start: see {log}")
+                raise RuntimeError(f"{command[0]} did not start: it ended with {process.returncode}")
             time.sleep(0.5)
         yield process.pid
+    except Exception as error:
+        error.add_note(f"The end of {log}:\n{log.read_text(errors='replace')[-6000:]}")
+        raise
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)

@@ -13,6 +13,6 @@ from jina.orchestrate.orchestrator import BaseOrchestrator
 BaseOrchestrator.address_public = BaseOrchestrator.address_private = "127.0.0.1"
 
 port, uses, uses_with = sys.argv[1:]
-flow = Flow(host="127.0.0.1", port=int(port), quiet=True)
+flow = Flow(host="127.0.0.1", port=int(port))
 with flow.add(uses=uses, uses_with=json.loads(uses_with), host="127.0.0.1") as running:
     running.block()
