@@ -8,6 +8,7 @@ from twinlens.model import cache
 from twinlens.pipeline.topology import load_topology
 from twinlens.runtime.launcher import prepare
 from twinlens.runtime.supervisor import Interrupted, Supervisor
+from twinlens.wire.errors import Code, ServiceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     topology = load_topology(parsed.flow, given_settings(parsed))
+    if topology.immich:
+        raise ServiceError(
+            Code.SETUP, "a server for Immich builds each tower when it is first used or preloaded"
+        )
     for settings in topology.models.values() if parsed.keep_graphs else ():
         cache.keep_graphs(settings.cache_dir)
     with Supervisor(topology.limits.stall_timeout, topology.server.drain_timeout, None) as supervisor:

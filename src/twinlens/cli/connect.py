@@ -39,15 +39,20 @@ def connect(parsed: argparse.Namespace, towers: Collection[Tower] = TOWERS) -> "
         keep_buffers_on_the_heap(usable_cpus())
         return twinlens.load(**settings)
 
-    if flags := ", ".join(flag(name) for name in settings if name != "model"):
+    if flags := ", ".join(flag(name) for name in settings if name not in ("model", "language")):
         raise ServiceError(
             Code.SETUP,
             f"{flags} cannot change a running server: leave out either that or --server (TWINLENS_SERVER)",
         )
     ca_file = parsed.ca_file or os.environ.get(variable("ca_file"))
+    language = settings.get("language") or os.environ.get(variable("language"))
     try:
         return twinlens.Client(
-            parsed.server, model=settings.get("model"), api_key=parsed.api_key, ca_file=ca_file
+            parsed.server,
+            model=settings.get("model"),
+            language=language,
+            api_key=parsed.api_key,
+            ca_file=ca_file,
         )
     except OSError as error:
         raise ServiceError(Code.SETUP, f"cannot read {ca_file}: {error.strerror}") from None

@@ -16,6 +16,7 @@ MODEL_SETTINGS = (
     "backend_options",
     "towers",
     "resize",
+    "language",
     "threads",
     "cache_dir",
 )

@@ -47,6 +47,7 @@ class BaseSession:
     batch_size: int = 32
     in_flight: int | None = None
     model: str | None = None
+    language: str | None = None
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or (self.in_flight is not None and self.in_flight < 1):
@@ -55,6 +56,8 @@ class BaseSession:
     def new_request(self, endpoint: str, parameters: dict[str, Any]) -> Request:
         """A request for the chosen model, in whose reply a bad item carries its own error."""
         parameters = {requests.ITEM_ERRORS: True, **parameters}
+        if self.language:
+            parameters.setdefault(requests.LANGUAGE, self.language)
         if model := parameters.pop(requests.MODEL, None) or self.model:
             if endpoint in (ENCODE, RANK):
                 endpoint = f"{endpoint}/{model}"

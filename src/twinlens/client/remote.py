@@ -14,6 +14,7 @@ class _Remote(BaseSession):
         server: str | None = None,
         *,
         model: str | None = None,
+        language: str | None = None,
         api_key: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
@@ -27,13 +28,16 @@ class _Remote(BaseSession):
         the server's first. `timeout` limits each request, in seconds, and `retry_for` how long a full or
         restarting server is tried again. A request holds up to `batch_size` images, or several times as many
         texts, and `in_flight` requests are sent ahead: by default, as many as keep the server busy.
+        `language` is that of the texts, such as de, which only NLLB's models read.
         """
         # Imported here, so that a model in this process runs without gRPC.
         from .channel import Channel
 
         server = server or os.environ.get("TWINLENS_SERVER") or DEFAULT_SERVER
         key = (api_key or os.environ.get("TWINLENS_API_KEY", "")).strip()
-        super().__init__(Channel(server, key, ca_file, timeout, retry_for), batch_size, in_flight, model)
+        super().__init__(
+            Channel(server, key, ca_file, timeout, retry_for), batch_size, in_flight, model, language
+        )
 
 
 class Client(_Remote, SearchSession):

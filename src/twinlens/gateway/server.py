@@ -50,7 +50,8 @@ class Gateway:
         key, certificate = settings.tls_key, settings.tls_cert
         tls = (key.read_bytes(), certificate.read_bytes()) if key and certificate else None
         await self._group.start()
-        await self._grpc.start(join_address(settings.host, settings.port), tls)
+        if not self._service.on_demand:
+            await self._grpc.start(join_address(settings.host, settings.port), tls)
         self._http_task = asyncio.create_task(
             self._http.serve([listen_on(settings.host, settings.http_port)])
         )

@@ -8,6 +8,7 @@ from twinlens.gateway import guard
 from twinlens.gateway.admission import Admission, Load
 from twinlens.gateway.connections import Peer
 from twinlens.gateway.gateway_group import GatewayGroup
+from twinlens.gateway.on_demand import OnDemand
 from twinlens.pipeline.endpoints import read_endpoint, resolve_model
 from twinlens.pipeline.pipeline import Pipeline
 from twinlens.pipeline.topology import Deployment, Topology
@@ -51,23 +52,15 @@ class Service:
         # By the name of a stage's first deployment.
         self._pools: dict[str, Pool] = {}
         # The replicas that this server starts itself. Others come and go on their own.
-        started = (
-            each for each in topology.deployments if not each.entry.external and not self.settings.stage
-        )
+        started = (each for each in topology.standing if not each.entry.external and not self.settings.stage)
         self._own_addresses = {address for each in started for address in plan.targets[each.name]}
 
         def pool(stage: list[Deployment]) -> Pool:
             first = stage[0]
             if first.name not in self._pools:
                 fingerprint = plan.models[first.model].spec.fingerprint if first.model else ""
-                metadata = (
-                    (FINGERPRINT_KEY, fingerprint),
-                    ("authorization", stage_key(self.settings.key) or ""),
-                )
                 targets = [target for each in stage for target in plan.targets[each.name]]
-                self._pools[first.name] = Pool(
-                    first.name, first.role, targets, metadata, self.settings.restart_wait
-                )
+                self._pools[first.name] = self._new_pool(first, targets, fingerprint)
             return self._pools[first.name]
 
         # The first is the default.
@@ -79,7 +72,16 @@ class Service:
                 shares_memory=topology.shares_memory(name),
             )
             for name, settings in topology.models.items()
+            if not topology.immich
         }
+        self.on_demand: OnDemand | None = None
+        if topology.immich:
+            shared = {each.name: pool([each]) for each in topology.standing}
+            self.on_demand = OnDemand(topology, topology.immich, shared, self._new_pool)
+
+    def _new_pool(self, first: Deployment, targets: list[str], fingerprint: str) -> Pool:
+        metadata = (FINGERPRINT_KEY, fingerprint), ("authorization", stage_key(self.settings.key) or "")
+        return Pool(first.name, first.role, targets, metadata, self.settings.restart_wait)
 
     @property
     def has_started(self) -> bool:
@@ -135,12 +137,14 @@ class Service:
 
     async def metrics_page(self) -> bytes:
         # Stages that run apart are scraped apart.
-        ready = (
+        ready = [
             each
             for pool in self._pools.values()
             for each in pool.ready
             if each.address in self._own_addresses
-        )
+        ]
+        if self.on_demand:
+            ready += [each for pool in self.on_demand.pools for each in pool.ready]
         replicas = {each.status["name"]: each for each in ready if each.status}
         snapshots = await asyncio.gather(*(replica.metrics() for replica in replicas.values()))
         return metrics.page(await self._group.snapshots() | dict(zip(replicas, snapshots, strict=True)))

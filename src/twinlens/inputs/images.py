@@ -58,7 +58,7 @@ class ImagePreprocessor:
     def __init__(self, spec: ImageSpec, max_pixels: int = MAX_PIXELS) -> None:
         self._spec = spec
         self._short_side = spec.size if spec.resize == "squash" else spec.short_side or spec.size
-        self._max_pixels = max_pixels
+        self._as_stored, self._max_pixels = spec.resize == "immich", max_pixels
         self._max_memory = _BYTES_PER_ALLOWED_PIXEL * max(max_pixels, MAX_PIXELS)
 
     def from_bytes(self, data: bytes, *, light_only: bool = False) -> Pixels:
@@ -75,10 +75,16 @@ class ImagePreprocessor:
             size, drafted, memory = image.size, None, 0
             if isinstance(image, JpegImageFile):
                 memory = jpeg.coefficient_bytes(image, data)
-                drafted = jpeg.draft(image, data, self._short_side * _OVERSAMPLING)
+                if not self._as_stored:
+                    drafted = jpeg.draft(image, data, self._short_side * _OVERSAMPLING)
             elif isinstance(image, PngImageFile):
                 _scale_colour_key(image)
             admit(size, memory + image.width * image.height * file_format.bytes_per_pixel)
+            if self._as_stored:
+                # A copy has only `info` to bring an orientation or a profile.
+                bare = image.convert("RGB")
+                bare.info = {}
+                return self._fit(bare, bare.size, bare.size)
             if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
                 image.seek(1)
             image.load()
@@ -163,6 +169,8 @@ class ImagePreprocessor:
 
         def span(side: int) -> tuple[float, float]:
             resized = self._short_side * side // min(width, height)
+            if self._as_stored:  # in floating point, which is sometimes one less
+                resized = int(side / min(width, height) * spec.size)
             margin = (resized - spec.size) / 2
             start = int(margin) if spec.crop_rounding == "floor" else round(margin)
             return start / resized, (start + spec.size) / resized

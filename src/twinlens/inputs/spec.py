@@ -9,7 +9,8 @@ Resize = Literal["crop", "squash"]
 @dataclass(frozen=True)
 class ImageSpec:
     size: int
-    resize: Resize
+    # "immich" crops the pixels as they are stored: nothing is turned, and profile and alpha are ignored.
+    resize: Resize | Literal["immich"]
     filter: Literal["bilinear", "bicubic", "lanczos", "nearest"]
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
@@ -32,7 +33,9 @@ class Preview:
 @dataclass(frozen=True)
 class TextSpec:
     # "clip", "canonicalize" and "whitespace" are open_clip's. "siglip" and "lower" (SigLIP2) are transformers'.
-    clean: Literal["clip", "canonicalize", "whitespace", "siglip", "lower", "none"]
+    clean: Literal[
+        "clip", "canonicalize", "whitespace", "siglip", "lower", "none", "immich", "immich-canonicalize"
+    ]
     context_length: int
     pad_id: int
     # Whether padding leaves the vector unchanged, so that a batch may stop at its longest text.

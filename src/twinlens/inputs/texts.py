@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from twinlens.inputs.languages import ENGLISH, flores_code, immichs_code
 from twinlens.inputs.pieces import Pieces
 from twinlens.inputs.spec import TextSpec
 from twinlens.wire.errors import Code, ServiceError
@@ -33,15 +34,25 @@ class TextPreprocessor:
     """Cleans and tokenizes texts as the model's own library does. Safe to share between threads."""
 
     def __init__(self, spec: TextSpec, tokenizer_path: Path) -> None:
-        self._spec = spec
-        kind = Pieces if tokenizer_path.with_suffix(".pieces").exists() else _JsonTokenizer
+        self._spec, self._as_immich = spec, spec.clean.startswith("immich")
+        length, lower = spec.context_length, spec.clean == "lower"
+        self._tokenizer: Pieces | _JsonTokenizer
+        self._languages: dict[str, int] = {}
         try:
-            self._tokenizer = kind(tokenizer_path, spec.context_length, lower=spec.clean == "lower")
+            if tokenizer_path.with_suffix(".pieces").exists():
+                self._tokenizer = Pieces(tokenizer_path, length, lower)
+            else:
+                self._tokenizer = _JsonTokenizer(tokenizer_path, length, lower, as_it_is=self._as_immich)
+                self._languages = self._tokenizer.languages
         except Exception as error:  # the libraries raise no narrower type
             message = f"cannot read the tokenizer {tokenizer_path} ({error}): fetch the model again"
             raise ServiceError(Code.SETUP, message) from None
 
-    def tokenize(self, text: str) -> Tokens:
+    def tokenize(self, text: str, language: str | None = None) -> Tokens:
+        """Only NLLB's models read the language."""
+        if self._as_immich:
+            text = ("" if language is None else immichs_code(language)) + self._clean(text)
+            return self._padded(*self._tokenizer.encode(text[: self._spec.context_length * _CHARS_PER_TOKEN]))
         if not text or text.isspace():
             raise ServiceError(Code.INVALID, "the text is empty")
         head, was_cut = self._head(text)
@@ -49,9 +60,17 @@ class TextPreprocessor:
         head = _SURROGATE.sub("\ufffd", head)
         # macOS writes an accent apart from its letter, and a keyboard writes them as one.
         found, overflows = self._tokenizer.encode(self._clean(unicodedata.normalize("NFC", head)))
+        if self._languages:
+            if (code := flores_code(language or ENGLISH)) not in self._languages:
+                fix = "give a tag such as de or pt-BR, or a FLORES-200 code such as deu_Latn"
+                raise ServiceError(Code.INVALID, f"the model does not know the language {code[:40]!r}: {fix}")
+            found[0] = self._languages[code]
+        return self._padded(found, was_cut or overflows)
+
+    def _padded(self, found: list[int], truncated: bool) -> Tokens:
         ids = np.full(self._spec.context_length, self._spec.pad_id, np.int32)
         ids[: len(found)] = found
-        return Tokens(ids, len(found), was_cut or overflows)
+        return Tokens(ids, len(found), truncated)
 
     def _head(self, text: str) -> tuple[str, bool]:
         """As much of the text as could reach the model, and whether that leaves any out."""
@@ -87,6 +106,10 @@ class TextPreprocessor:
                 return _bare_words(text)
             case "canonicalize":
                 return _bare_words(_repair(text).replace("_", " "))
+            case "immich":
+                return " ".join(text.split())
+            case "immich-canonicalize":
+                return " ".join(text.split()).translate(_DROP_PUNCTUATION).lower()
 
 
 def _bare_words(text: str) -> str:
@@ -101,13 +124,23 @@ def _repair(text: str) -> str:
 
 
 class _JsonTokenizer:
-    def __init__(self, path: Path, length: int, lower: bool) -> None:
+    def __init__(self, path: Path, length: int, lower: bool, as_it_is: bool = False) -> None:
         self._tokenizer = tokenizer = Tokenizer.from_file(str(path))
         tokenizer.no_padding()
         tokenizer.enable_truncation(length)
         if lower:
             first, rest = normalizers.Lowercase(), tokenizer.normalizer
             tokenizer.normalizer = first if rest is None else normalizers.Sequence([first, rest])
+        # The id of each of NLLB's language codes, one of which starts every text.
+        self.languages: dict[str, int] = {}
+        if as_it_is:
+            return
+        added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+        if {ENGLISH, "</s>"} <= added.keys():
+            self.languages = {code: added[code] for code in added if re.fullmatch(r"[a-z]{3}_\w{4}", code)}
+            tokenizer.post_processor = processors.TemplateProcessing(
+                f"{ENGLISH} $A </s>", special_tokens=[(each, added[each]) for each in (ENGLISH, "</s>")]
+            )
         _treat_special_tokens_as_text(tokenizer)
 
     def encode(self, text: str) -> tuple[list[int], bool]:

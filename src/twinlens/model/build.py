@@ -17,7 +17,7 @@ from twinlens.model import fp16, hub, int8
 from twinlens.model.feed import Feed, save_token_table
 from twinlens.model.graph import Graph, attribute, dimensions, port
 from twinlens.model.readers import Reader
-from twinlens.model.spec import TOWERS, ModelSpec, Precision, Tower
+from twinlens.model.spec import ModelSpec, Precision, Tower
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,15 @@ _CONVERSIONS: dict[Precision, dict[str, Callable[[Graph], None]]] = {
 }
 
 
-def build_model(reader: Reader, source: Path, spec: ModelSpec, folder: Path) -> None:
+def build_model(
+    reader: Reader, source: Path, spec: ModelSpec, folder: Path, towers: tuple[Tower, ...]
+) -> None:
     log.info("Building the graphs of %s", spec.name)
     (folder / "spec.json").write_text(json.dumps(asdict(spec)))
-    (folder / "tokenizer.json").write_bytes(reader.read_tokenizer(source))
-    pieces.convert(folder / "tokenizer.json")
-    for tower in TOWERS:
+    if "text" in towers:
+        (folder / "tokenizer.json").write_bytes(reader.read_tokenizer(source))
+        pieces.convert(folder / "tokenizer.json")
+    for tower in towers:
         graph = reader.read_graph(source, tower, spec)
         if tower == "text":
             _lift_token_table(graph, source, folder)

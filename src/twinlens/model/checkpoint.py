@@ -6,6 +6,7 @@ from pathlib import Path
 from twinlens.model import cache, hub
 from twinlens.model.failure import as_setup_error
 from twinlens.model.readers import find_layout
+from twinlens.model.spec import TOWERS, Tower
 
 
 class Checkpoint:
@@ -29,11 +30,12 @@ class Checkpoint:
             hub.repair(self._folder)
             return cache.digest({file: cache.checksum(path, "sha256") for file, path in self._paths.items()})
 
-    def build(self, entry: Path) -> None:
+    def build(self, entry: Path, only: Tower | None = None) -> None:
         from twinlens.model.build import build_model
         from twinlens.model.libraries import load_library
 
         with as_setup_error(f"cannot read the model in {self._folder}"):
             reader = load_library("open_clip") if self.layout.module == "open_clip" else self.layout.reader
             cache.remember(entry / "source", self.checksums())
-            build_model(reader, self._folder, replace(reader.read_spec(self._folder), name=self._name), entry)
+            spec = replace(reader.read_spec(self._folder), name=self._name)
+            build_model(reader, self._folder, spec, entry, (only,) if only else TOWERS)

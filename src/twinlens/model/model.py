@@ -43,6 +43,8 @@ class Model:
     folder: Path
     # Where graphs go that a read-only cache lacks. See `using_graphs`.
     scratch: Path | None = None
+    # The one tower that is built there, if not both are.
+    only: Tower | None = None
 
     @property
     def tokenizer_path(self) -> Path:
@@ -100,7 +102,7 @@ class Model:
         """`source`, for those who read weights from it, if it still holds this model."""
         checkpoint = Checkpoint(self.spec.name, self.source)
         unchanged = checkpoint.checksums() == cache.recall(self.folder / "source")
-        if not unchanged and checkpoint.key() != self.folder.name:
+        if not unchanged and checkpoint.key() != self.folder.stem:
             message = f"{self.source} has changed since it was loaded: restore it, or start twinlens again"
             raise ServiceError(Code.SETUP, message)
         return self.source
@@ -126,7 +128,7 @@ class Model:
         return cache.ensure(self.folder, self._build, _same_stem(name)) / name
 
     def _build(self, draft: Path) -> None:
-        Checkpoint(self.spec.name, self.checked_source()).build(draft)
+        Checkpoint(self.spec.name, self.checked_source()).build(draft, self.only)
 
     def _convert(self, tower: Tower, precision: Precision, draft: Path) -> None:
         from twinlens.model.build import convert

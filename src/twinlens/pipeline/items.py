@@ -17,7 +17,7 @@ from twinlens.system.fair_queue import Caller
 from twinlens.wire.arrays import write_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import docs_of, set_tags, tag_error, tags_of
+from twinlens.wire.requests import LANGUAGE, docs_of, parameter, set_tags, tag_error, tags_of
 
 ENVELOPE = "request"
 # In the envelope's tensor, for a document that has nothing to encode and is left as it is.
@@ -69,6 +69,12 @@ def name_caller(piece: Request, caller: Caller) -> None:
 
 def caller_of(piece: Request) -> Caller:
     return tuple(piece.header.request_id.split())
+
+
+def language_of(request: Request, default: str | None = None) -> str | None:
+    language = parameter(request, LANGUAGE)
+    # Cut, since it is kept in the text cache.
+    return default if language is None else str(language)[:40]
 
 
 def tower_of(doc: Doc) -> str:

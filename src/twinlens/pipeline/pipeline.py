@@ -14,7 +14,7 @@ from functools import partial
 from twinlens.inputs.shared_images import can_share
 from twinlens.model.spec import ModelSpec, Tower
 from twinlens.pipeline.failed_documents import FailedDocuments
-from twinlens.pipeline.items import fail, name_caller, name_model, pending
+from twinlens.pipeline.items import fail, language_of, name_caller, name_model, pending
 from twinlens.pipeline.kept_images import KeptImages
 from twinlens.pipeline.link import CallLost, Link, Message, as_request
 from twinlens.pipeline.settings import ModelSettings
@@ -56,7 +56,8 @@ class Pipeline:
         self._numbers = itertools.count()
         # A user's stage between must see every item, and may treat a text differently each time.
         self._text_cache = settings.text_cache if all(link.role for link in self._between) else 0
-        self._finished_texts: OrderedDict[str, bytes] = OrderedDict()
+        # By language and text.
+        self._finished_texts: OrderedDict[tuple[str | None, str], bytes] = OrderedDict()
 
     @property
     def endpoints(self) -> set[str]:
@@ -133,8 +134,9 @@ class Pipeline:
 
     async def _encode_items(self, request: Request, kept: KeptImages, caller: Caller) -> None:
         groups: dict[tuple[Tower, str], list[Doc]] = defaultdict(list)
+        language = language_of(request)
         for item in pending(request):
-            if not self._recall(item):
+            if not self._recall(language, item):
                 groups[
                     item.modality, "url" if item.uri and not is_data_uri(item.uri) else item.modality
                 ].append(item)
@@ -194,18 +196,18 @@ class Pipeline:
                 Code.INTERNAL, "an executor between split and rank added, dropped or moved items"
             )
         for item, result in zip(items, finished, strict=True):
-            self._remember(item.text, result)
+            self._remember(language_of(blank), item.text, result)
             item.CopyFrom(result)
 
-    def _remember(self, text: str, result: Doc) -> None:
+    def _remember(self, language: str | None, text: str, result: Doc) -> None:
         if self._text_cache and 0 < len(text) <= _LONGEST_CACHED_TEXT and result.HasField("embedding"):
-            self._finished_texts[text] = result.SerializeToString()
+            self._finished_texts[language, text] = result.SerializeToString()
             if len(self._finished_texts) > self._text_cache:
                 self._finished_texts.popitem(last=False)
 
-    def _recall(self, item: Doc) -> bool:
-        if (finished := self._finished_texts.get(item.text)) is None:
+    def _recall(self, language: str | None, item: Doc) -> bool:
+        if (finished := self._finished_texts.get((language, item.text))) is None:
             return False
-        self._finished_texts.move_to_end(item.text)
+        self._finished_texts.move_to_end((language, item.text))
         item.ParseFromString(finished)
         return True

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
+    AnyHttpUrl,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -24,6 +25,7 @@ from pydantic import (
 from twinlens.inputs.limits import MAX_PIXELS, MAX_TEXT_CHARS
 from twinlens.inputs.spec import Resize
 from twinlens.model import Model, load_model
+from twinlens.model.immich import read_name
 from twinlens.model.spec import TOWERS, Precision, Tower
 from twinlens.system.cpus import usable_cpus
 from twinlens.wire.errors import Code, ServiceError
@@ -81,6 +83,8 @@ class ModelSettings(Part):
     """image or text alone loads one tower and refuses the other kind."""
     resize: Resize | None = None
     """crop or squash, in place of the model's own way. Changes the fingerprint."""
+    language: str | None = None
+    """Of the texts, such as de or pt-BR, unless a call says. Only NLLB's models read it. By default, English."""
     threads: PositiveInt | None = None
     """Processors to use. By default, all that affinity and cgroup limits allow."""
     cache_dir: UserPath = Field(default_factory=_default_cache)
@@ -162,9 +166,39 @@ class ServerSettings(Part):
         return (self.api_key and self.api_key.get_secret_value().strip()) or None
 
 
+class ImmichSettings(Part):
+    immich: bool = False
+    """Serve Immich's protocol alone, and load each model when a request names it. The immich Flow sets this."""
+    forward: AnyHttpUrl | None = None
+    """The URL of Immich's own machine-learning service, which then gets faces and OCR."""
+    immich_cache: UserPath = Field(default_factory=Path("~/.cache/immich_ml").expanduser)
+    """That service's cache, whose models are used and never changed. By default, ~/.cache/immich_ml."""
+    revision: str = "main"
+    """The branch of Immich's models: v2 has the newer graphs."""
+    preload_image: Names = ()
+    """Immich's models whose image tower is loaded at the start, and stays while idle."""
+    preload_text: Names = ()
+    """The same for text towers."""
+    max_towers: PositiveInt = 4
+    """Towers of Immich's models in memory at once. A further one takes the place of the longest unused."""
+    max_downloads: Annotated[int, Field(ge=0)] = 5
+    """How many of Immich's models requests may download into the cache."""
+
+    @model_validator(mode="after")
+    def _check_preloaded(self) -> Self:
+        if len(self.preloaded) > self.max_towers:
+            raise ValueError("more towers are to be preloaded than max_towers allows")
+        return self
+
+    @property
+    def preloaded(self) -> set[tuple[str, Tower]]:
+        names: dict[Tower, Names] = {"image": self.preload_image, "text": self.preload_text}
+        return {(read_name(name), tower) for tower in TOWERS for name in names[tower]}
+
+
 # What a stage may be given.
 STAGE_FIELDS = ModelSettings.model_fields | Limits.model_fields
-FIELDS = STAGE_FIELDS | ServerSettings.model_fields
+FIELDS = STAGE_FIELDS | ServerSettings.model_fields | ImmichSettings.model_fields
 
 
 def variable(name: str) -> str:

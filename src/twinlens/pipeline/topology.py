@@ -9,10 +9,12 @@ from typing import Any
 
 from twinlens.backends import AUTOMATIC, parse_backend
 from twinlens.pipeline.flow_file import GATEWAY, ROLES, Entry, Role, find_flow, read_flow
+from twinlens.pipeline.immich_settings import settle_for_immich
 from twinlens.pipeline.settings import (
     DEFAULT_MODEL,
     MEBIBYTE,
     STAGE_FIELDS,
+    ImmichSettings,
     Limits,
     ModelSettings,
     ServerSettings,
@@ -69,6 +71,13 @@ class Topology:
     deployments: list[Deployment]
     # Where the executors' files are.
     folder: Path
+    # With these, the model's own deployments are only the pattern for those that requests start.
+    immich: ImmichSettings | None = None
+
+    @property
+    def standing(self) -> list[Deployment]:
+        """Those that run from the start."""
+        return [each for each in self.deployments if not (self.immich and each.model)]
 
     def shares_memory(self, model: str) -> bool:
         """Whether the model's images pass only through stages that run here and can take them by reference."""
@@ -98,6 +107,7 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
         raise ServiceError(Code.SETUP, "this Flow has no index: use `twinlens serve search`")
     own = {entry.name: _settings_of(entry) for entry in entries}
     overrides = from_variables() | dict(flags)
+    immich, overrides = settle_for_immich(shared, overrides)
     names = _model_names((shared | overrides).get("model"), entries, own)
 
     def settings(model: str, entry: Entry | None = None) -> ModelSettings:
@@ -118,7 +128,9 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
     room = {"max_bytes_in_flight": 8 * MEBIBYTE * max(8, settings(names[0]).usable_threads)}
     limits = Limits.among(room | shared | _agreed(own.values(), Limits.model_fields) | overrides)
     server = ServerSettings.among(shared | overrides)
-    topology = Topology(server, limits, {name: settings(name) for name in names}, deployments, path.parent)
+    topology = Topology(
+        server, limits, {name: settings(name) for name in names}, deployments, path.parent, immich
+    )
     _check(topology)
     return topology
 

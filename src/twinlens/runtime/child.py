@@ -2,16 +2,18 @@
 
 import asyncio
 import ctypes
+import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from enum import Enum, auto
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import uvloop
 
@@ -23,12 +25,17 @@ _HEARTBEAT_SECONDS = 1.0
 _TRIM_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 
+_Result = TypeVar("_Result")
+
 
 class Message(Enum):
     READY = auto()
     ALIVE = auto()
     FAILED = auto()
     SIGNALLED = auto()
+    # From `Helpers`.
+    START = auto()
+    STOP = auto()
 
 
 class Server(Protocol):
@@ -40,6 +47,50 @@ class Server(Protocol):
     def fault(self) -> str | None: ...
 
     async def stop(self) -> None: ...
+
+
+class Helpers:
+    """Processes that the supervisor runs for this one, which may not fork. They end when this one does."""
+
+    supervisor: Connection
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._news: dict[int, asyncio.Future[tuple[Any, str | None]]] = {}
+
+    async def run(self, name: str, job: Callable[[], _Result]) -> _Result:
+        async with self.keep(name, partial(send_result, job), restarts=False) as report:
+            return report["result"]
+
+    @asynccontextmanager
+    async def keep(
+        self, name: str, main: Callable[[Connection], None], *, restarts: bool = True
+    ) -> AsyncIterator[dict[str, Any]]:
+        """Gives the process's report once it is ready. It has ended when the block is left."""
+        number = next(self._numbers)
+        report, failure = await self._ask(number, Message.START, name, main, restarts)
+        if report is None:
+            raise ServiceError(Code.SETUP, failure or f"{name} ended early")
+        try:
+            yield report
+        finally:
+            await self._ask(number, Message.STOP)
+
+    def hear(self, number: int, report: Any, failure: str | None) -> None:
+        if (news := self._news.pop(number, None)) and not news.done():
+            news.set_result((report, failure))
+
+    async def _ask(self, number: int, message: Message, *details: Any) -> tuple[Any, str | None]:
+        self._news[number] = news = asyncio.Future()
+        self.supervisor.send((message, (number, *details)))
+        return await news
+
+
+helpers = Helpers()
+
+
+def send_result(job: Callable[[], Any], supervisor: Connection) -> None:
+    supervisor.send((Message.READY, {"result": job()}))
 
 
 def run_child(main: Callable[[Connection], None], supervisor: Connection) -> NoReturn:
@@ -68,9 +119,17 @@ def serve(make_server: Callable[[], Server], supervisor: Connection) -> None:
 
 async def _serve(make_server: Callable[[], Server], supervisor: Connection) -> None:
     metrics.watch_this_process()
+    helpers.supervisor = supervisor
     server = make_server()
     loop, told_to_stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(supervisor.fileno(), told_to_stop.set)
+
+    def listen() -> None:
+        if news := supervisor.recv():
+            helpers.hear(*news)
+        else:
+            told_to_stop.set()
+
+    loop.add_reader(supervisor.fileno(), listen)
     # Passed on, so that a SIGTERM to the whole group still drains the gateway before the stages.
     loop.add_signal_handler(signal.SIGTERM, supervisor.send, (Message.SIGNALLED, None))
     await server.start()
@@ -88,7 +147,6 @@ async def _serve(make_server: Callable[[], Server], supervisor: Connection) -> N
             release_free_memory()
         with suppress(TimeoutError):
             await asyncio.wait_for(told_to_stop.wait(), _HEARTBEAT_SECONDS if ready else 0.02)
-    loop.remove_reader(supervisor.fileno())
     await server.stop()
 
 

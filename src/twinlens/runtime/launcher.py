@@ -16,7 +16,7 @@ from twinlens.pipeline.settings import ModelSettings, ServerSettings
 from twinlens.pipeline.stages.encode import choose_for
 from twinlens.pipeline.topology import Deployment, Topology, share_out
 from twinlens.runtime.child import Server, serve
-from twinlens.runtime.ports import is_loopback, join_address, reserve
+from twinlens.runtime.ports import LOOPBACK, is_loopback, join_address, reserve
 from twinlens.runtime.report import Report, ServedModel
 from twinlens.runtime.sizing import process_counts
 from twinlens.runtime.supervisor import Child, Interrupted, Supervisor
@@ -24,8 +24,6 @@ from twinlens.runtime.worker import ReplicaPlan, Worker
 from twinlens.system.allocator import keep_buffers_on_the_heap
 from twinlens.system.logs import log
 from twinlens.wire.errors import Code, ServiceError
-
-_LOOPBACK = "127.0.0.1"
 
 
 class GatewayPlan(NamedTuple):
@@ -55,7 +53,7 @@ def prepare(
     models: dict[str, Model] = {}
     backends = []
     # Encode comes first, since its variables may be what a download needs.
-    for each in sorted(topology.deployments, key=lambda each: each.role != "encode"):
+    for each in sorted(topology.standing, key=lambda each: each.role != "encode"):
         if each.model and topology.server.stage in (None, GATEWAY, each.name):
             if each.model not in models:
                 models[each.model] = run_for(each, each.settings.load_model)
@@ -76,7 +74,7 @@ def run(
     server, cores = topology.server, next(iter(topology.models.values())).usable_threads
     with ExitStack() as held:
 
-        def hold(host: str = _LOOPBACK, port: int = 0) -> int:
+        def hold(host: str = LOOPBACK, port: int = 0) -> int:
             holder = held.enter_context(reserve(host, port))
             if not (is_loopback(holder) or server.key or server.no_auth):
                 raise ServiceError(
@@ -125,9 +123,9 @@ def _replica_plans(
     topology: Topology, models: dict[str, Model], counts: dict[str, int], hold: Callable[[], int]
 ) -> list[ReplicaPlan]:
     server, plans = topology.server, []
-    for each in topology.deployments:
+    for each in topology.standing:
         for index, settings in enumerate(_replicas(topology, each, counts.get(each.role or "", 1))):
-            address = (server.host, server.port) if server.stage else (_LOOPBACK, hold())
+            address = (server.host, server.port) if server.stage else (LOOPBACK, hold())
             plans.append(
                 ReplicaPlan(
                     f"{each.name}/rep-{index}", each, settings, models.get(each.model or ""), *address
@@ -155,7 +153,7 @@ def _gateway_plans(
         return [join_address(*address) for address in here or deployment.entry.addresses]
 
     names = [f"{GATEWAY}/rep-{index}" for index in range(count)] if count > 1 else []
-    private = {name: join_address(_LOOPBACK, hold()) for name in names}
+    private = {name: join_address(LOOPBACK, hold()) for name in names}
     by_name = {each.name: targets(each) for each in topology.deployments}
     return [GatewayPlan(name, models, by_name, private) for name in names or [GATEWAY]]
 
@@ -192,7 +190,7 @@ def _report(
         passed_over=[
             *dict.fromkeys(line for each in reports.values() for line in each.get("passed_over", ()))
         ],
-        grpc=f"grpc{secure}://{join_address(server.host, server.port)}",
+        grpc="" if topology.immich else f"grpc{secure}://{join_address(server.host, server.port)}",
         http=f"http{secure}://{join_address(server.host, server.http_port)}",
         pids={child.name: child.process.pid for child in children if child.process and child.process.pid},
     )

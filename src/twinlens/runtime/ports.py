@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from twinlens.wire.errors import Code, ServiceError
 
+LOOPBACK = "127.0.0.1"
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -49,7 +51,9 @@ def is_loopback(holder: socket.socket) -> bool:
 
 
 def listen_on(host: str, port: int) -> socket.socket:
-    listener = socket.create_server((host, port), family=_family(host), reuse_port=True)
+    listener = socket.create_server(
+        (host, port), family=_family(host), reuse_port=True, dualstack_ipv6=host == "::"
+    )
     # Connections inherit this. Without it a reply's body can wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

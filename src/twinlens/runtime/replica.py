@@ -81,6 +81,7 @@ class Replica:
 
     async def close(self) -> None:
         self._watcher.cancel()
+        self._streams.keep(False)
         self._streams.abandon()
         await self._channel.close()
 

@@ -17,6 +17,7 @@ class Report:
     models: list[ServedModel]
     # Why each GPU that `auto` tried is not used.
     passed_over: list[str]
+    # Empty for Immich, which speaks only HTTP.
     grpc: str
     http: str
     # Of each process as first started, by names such as "encode/rep-0".
@@ -27,4 +28,4 @@ class Report:
         for name, fingerprint, devices in self.models:
             rows += [("model", name), ("fingerprint", fingerprint), *(("device", each) for each in devices)]
         rows += [*(("not used", line) for line in self.passed_over), ("gRPC", self.grpc), ("HTTP", self.http)]
-        return "\n".join(["twinlens is ready", *(f"  {label:<12} {value}" for label, value in rows)])
+        return "\n".join(["twinlens is ready", *(f"  {label:<12} {value}" for label, value in rows if value)])

@@ -8,12 +8,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
 
-from twinlens.runtime.child import Message, run_child
+from twinlens.runtime.child import Message, run_child, send_result
 from twinlens.system.logs import log
 from twinlens.wire.errors import Code, ServiceError
 
@@ -39,6 +41,11 @@ class Child:
     kill_at: float | None = None
     restart_at: float = 0.0
     backoff: float = _FIRST_BACKOFF
+    # For one of a child's `Helpers`: that child, and its number there.
+    owner: tuple["Child", int] | None = None
+    # A helper is restarted only between its first report and its owner's word to stop.
+    restarts: bool = True
+    has_started: bool = False
 
 
 class Supervisor:
@@ -65,7 +72,7 @@ class Supervisor:
 
     def run_once(self, name: str, job: Callable[[], _Result]) -> _Result:
         """Run a job in a process of its own, whose memory and devices are released when it ends."""
-        child = Child(name, lambda pipe: pipe.send((Message.READY, {"result": job()})))
+        child = Child(name, partial(send_result, job))
         self._spawn(child)
         while child.process:
             self._poll()
@@ -144,7 +151,7 @@ class Supervisor:
         # Time that this process itself spent suspended is not the children's silence.
         suspended = max(0.0, time.monotonic() - before - 2 * tick)
         ended = []
-        for child in self._children:
+        for child in list(self._children):
             if child.process and child.pipe:
                 exited = child.process.exitcode is not None
                 if exited or child.pipe in readable:
@@ -157,7 +164,34 @@ class Supervisor:
                     if time.monotonic() > child.kill_at:
                         child.failure = "it stopped answering"
                         child.process.kill()
-        return ended
+        self._drop_finished_helpers(ended)
+        return [child for child in ended if child in self._children]
+
+    def _drop_finished_helpers(self, ended: list[Child]) -> None:
+        for child in list(self._children):
+            if not child.owner:
+                continue
+            if child.owner[0] in ended and child.process and child.pipe:
+                child.process.kill()
+                child.process.join()
+                self._reap(child, child.process, child.pipe)
+            is_wanted = child.restarts and child.has_started and child.owner[0] not in ended
+            if not child.process and not is_wanted:
+                self._children.remove(child)
+                self._tell(*child.owner, None, child.failure)
+
+    def _stop_helper(self, owner: Child, number: int) -> None:
+        if helper := next((each for each in self._children if each.owner == (owner, number)), None):
+            helper.restarts = False
+            self._ask_to_stop(helper)
+        else:
+            self._tell(owner, number, None, None)
+
+    @staticmethod
+    def _tell(owner: Child, number: int, report: dict[str, Any] | None, failure: str | None) -> None:
+        if owner.pipe:
+            with suppress(OSError):
+                owner.pipe.send((number, report, failure))
 
     def _read_messages(self, child: Child, pipe: Connection, on_sigterm: Callable[[Child], None]) -> None:
         while pipe.poll():
@@ -167,13 +201,20 @@ class Supervisor:
                 return
             match message:
                 case Message.READY:
-                    child.report = detail
+                    if child.owner and not child.has_started:
+                        self._tell(*child.owner, detail, None)
+                    child.report, child.has_started = detail, True
                 case Message.ALIVE:
                     child.kill_at = time.monotonic() + self._stall_timeout
                 case Message.FAILED:
                     child.failure = detail
                 case Message.SIGNALLED:
                     on_sigterm(child)
+                case Message.START:
+                    number, name, main, restarts = detail
+                    self._spawn(Child(name, main, owner=(child, number), restarts=restarts))
+                case Message.STOP:
+                    self._stop_helper(child, *detail)
 
     @staticmethod
     def _reap(child: Child, process: BaseProcess, pipe: Connection) -> None:

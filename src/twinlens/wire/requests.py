@@ -16,6 +16,8 @@ DROP_IMAGE_CONTENT = "drop_image_content"
 ITEM_ERRORS = "item_errors"
 # Picks the model for a Flow's own endpoints.
 MODEL = "model"
+# Of the texts, for the models that are told it.
+LANGUAGE = "language"
 # The side of a JPEG to put in each image's tags. Only the gateway may set it, since it makes replies large.
 PREVIEW = "twinlens_preview"
 

@@ -58,7 +58,7 @@ class _App(FastAPI):
 
 
 def create_app(service: Service) -> FastAPI:
-    routers = (
+    routers: tuple[APIRouter, ...] = (
         embeddings.posted,
         cohere.posted,
         ranking.posted,
@@ -67,6 +67,11 @@ def create_app(service: Service) -> FastAPI:
         embeddings.models,
         _operations,
     )
+    if service.on_demand:
+        # Imported here, since it brings Pillow into the gateway.
+        from twinlens.gateway.http import immich
+
+        routers = immich.posted, immich.probes, _operations
     routes: list[Any] = [route for router in routers for route in router.routes]
     routes += search.posted.routes if service.has_index else []
     app = _App(
@@ -83,7 +88,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     public = {"/openapi.json", *(route.path for route in routes if route.openapi_extra == _NO_KEY)}
     public |= add_static_files(app, {"/": "index.html", "/docs": "docs.html"})
-    app.add_middleware(Gate, service.settings, frozenset(public), service.pipeline(None).info.fingerprint)
+    fingerprint = "" if service.on_demand else service.pipeline(None).info.fingerprint
+    app.add_middleware(Gate, service.settings, frozenset(public), fingerprint)
     return app
 
 

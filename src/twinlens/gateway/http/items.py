@@ -12,7 +12,7 @@ from twinlens.pipeline.settings import Limits
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.items import read_item, well_formed
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import DROP_IMAGE_CONTENT, ITEM_ERRORS, error_of, new_request
+from twinlens.wire.requests import DROP_IMAGE_CONTENT, ITEM_ERRORS, LANGUAGE, error_of, new_request
 
 _ITEM_SCHEMA = {
     "title": "Item",
@@ -34,11 +34,14 @@ Items = Annotated[
 class ModelRequest(Shape):
     model: str | None = None
     """One of the served models. By default, the first."""
+    language: str | None = None
+    """Of the texts, such as de or pt-BR. Only NLLB's models read it."""
 
     def start(self, endpoint: str) -> Request:
         """A request whose reply carries each bad item's error on the item, and no images."""
         endpoint = f"{endpoint}/{well_formed(self.model)}" if self.model else endpoint
-        return new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True})
+        language = {LANGUAGE: well_formed(self.language)} if self.language else {}
+        return new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True}, **language)
 
 
 def to_docs(items: list[Any], field: str, limits: Limits, modality: Tower | None = None) -> list[Doc]:

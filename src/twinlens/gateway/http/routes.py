@@ -76,7 +76,10 @@ class _Exchange(Response):
             async def reply() -> None:
                 content = await self._answer(_Call(service, body, peer, held, scope))
                 with service.admission.transfer(peer) as transfer:
-                    await send_json(content, send, transfer)
+                    if isinstance(content, Response):
+                        await content(scope, receive, send)
+                    else:
+                        await send_json(content, send, transfer)
 
             # Once the body is read, the only message left to receive is that the client has gone.
             replied, gone = asyncio.create_task(reply()), asyncio.ensure_future(receive())

@@ -12,7 +12,7 @@ from twinlens.inputs.decoders import Decoders, Source
 from twinlens.inputs.shared_images import SharedImage
 from twinlens.inputs.spec import Preview
 from twinlens.model import Model
-from twinlens.pipeline.items import caller_of, fail, pending, replace_content, shared_image
+from twinlens.pipeline.items import caller_of, fail, language_of, pending, replace_content, shared_image
 from twinlens.pipeline.settings import Limits, ModelSettings
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system.budget import Budget
@@ -33,7 +33,7 @@ _IN_SHARED_MEMORY = np.empty(0, np.uint8)
 
 class Preprocess(Stage):
     def __init__(self, model: Model, settings: ModelSettings, limits: Limits) -> None:
-        self.spec, self._limits = model.spec, limits
+        self.spec, self._limits, self._language = model.spec, limits, settings.language
         self._fetched = Budget.with_reserve()
         self._decoder_count, self._images_in_progress = settings.usable_threads, 0
         self._towers: dict[str, Unloadable[Any]] = {}
@@ -67,7 +67,7 @@ class Preprocess(Stage):
                     ServiceError(Code.INVALID, f"this server encodes only {only}s, and this is no {only}"),
                 )
         if texts := [item for item in pending(request) if item.modality == "text"]:
-            await self._tokenize(texts)
+            await self._tokenize(texts, language_of(request, self._language))
         images = [item for item in pending(request) if item.modality == "image"]
         preview_side = int(parameter(request, PREVIEW) or 0)
         await asyncio.gather(*(self._decode(item, caller_of(request), preview_side) for item in images))
@@ -78,12 +78,12 @@ class Preprocess(Stage):
         for tower in self._towers.values():
             tower.close()
 
-    async def _tokenize(self, items: list[Doc]) -> None:
+    async def _tokenize(self, items: list[Doc], language: str | None) -> None:
         """Done on the event loop: it takes less time than a hand-over to a thread."""
         async with self._towers["text"].use() as texts:
             for item in items:
                 try:
-                    tokens = texts.tokenize(item.text)
+                    tokens = texts.tokenize(item.text, language)
                 except Exception as error:
                     fail(item, as_service_error(error, "preprocess"))
                 else:
