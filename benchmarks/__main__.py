@@ -18,6 +18,7 @@ SUITES = (
     "mixed",
     "host",
     "gpu",
+    "immich",
     "index",
     "search",
     "duplicates",

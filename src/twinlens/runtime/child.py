@@ -81,9 +81,9 @@ class Helpers:
             news.set_result((report, failure))
 
     async def _ask(self, number: int, message: Message, *details: Any) -> tuple[Any, str | None]:
-        self._news[number] = news = asyncio.Future()
+        self._news[number] = asyncio.Future()
         self.supervisor.send((message, (number, *details)))
-        return await news
+        return await self._news[number]
 
 
 helpers = Helpers()
