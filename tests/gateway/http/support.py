@@ -1,6 +1,8 @@
 import base64
+import io
 
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
@@ -18,6 +20,15 @@ def b64(data):
 
 def data_uri(seed):
     return f"data:image/png;base64,{b64(png(seed))}"
+
+
+def saved(image, kind):
+    file = io.BytesIO()
+    if kind == "HEIF":
+        pillow_heif.from_pillow(image).save(file, quality=90)
+    else:
+        image.save(file, kind, exif=image.getexif())
+    return file.getvalue()
 
 
 def reference(folder, items):

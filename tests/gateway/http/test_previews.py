@@ -4,22 +4,12 @@ import base64
 import io
 
 import numpy as np
-import pillow_heif
 import pytest
 from PIL import Image, ImageOps
 
 from tests.fixtures.servers import picture, png
-from tests.gateway.http.support import b64, reference, refusal
+from tests.gateway.http.support import b64, reference, refusal, saved
 from twinlens.wire.requests import PREVIEW
-
-
-def saved(image, kind):
-    file = io.BytesIO()
-    if kind == "HEIF":
-        pillow_heif.from_pillow(image).save(file, quality=90)
-    else:
-        image.save(file, kind, exif=image.getexif())
-    return file.getvalue()
 
 
 @pytest.mark.parametrize(

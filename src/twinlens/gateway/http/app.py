@@ -87,7 +87,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     public = {"/openapi.json", *(route.path for route in routes if route.openapi_extra == _NO_KEY)}
-    public |= add_static_files(app, {"/": "index.html", "/docs": "docs.html"})
+    public |= add_static_files(app, {"/": "index.html", "/docs": "index.html"})
     fingerprint = "" if service.on_demand else service.pipeline(None).info.fingerprint
     app.add_middleware(Gate, service.settings, frozenset(public), fingerprint)
     return app

@@ -1,7 +1,5 @@
 """What the page at / needs beyond the API. It is for that page alone, so /docs does not list it."""
 
-from typing import Any
-
 from twinlens.gateway.http.items import Item, ModelRequest, to_doc
 from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.http.routes import Call, new_router
@@ -20,10 +18,8 @@ class PhotoRequest(ModelRequest):
 
 class PhotoReply(Shape):
     fingerprint: str
-    logit_scale: float | None
-    logit_bias: float | None
-    vector: Any
-    preview: str | None
+    vector: list[float]
+    preview: str
     """A JPEG in base64."""
 
 
@@ -37,11 +33,5 @@ async def photo(asked: PhotoRequest, call: Call) -> PhotoReply:
     [doc] = docs_of(await call.answer(job))
     if error := error_of(doc):
         raise error
-    info = job.pipeline.info
-    return PhotoReply(
-        fingerprint=info.fingerprint,
-        logit_scale=info.logit_scale,
-        logit_bias=info.logit_bias,
-        vector=read_array(doc.embedding).tolist(),
-        preview=tags_of(doc).get("preview"),
-    )
+    vector, preview = read_array(doc.embedding).tolist(), tags_of(doc).get("preview", "")
+    return PhotoReply(fingerprint=job.pipeline.info.fingerprint, vector=vector, preview=preview)

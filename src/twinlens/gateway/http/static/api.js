@@ -1,6 +1,7 @@
 // Calls to the server. An error's message is fit to show, and its `status` is 0 if no proper answer came.
 
 const FULL = 429;
+const BAD_INPUT = [400, 413];
 
 export const credentials = { key: "" };
 
@@ -13,7 +14,8 @@ export async function request(path, options = {}) {
     return request(path, options);
   }
   const message = (await response?.json().catch(() => null))?.error?.message;
-  throw message ? Object.assign(new Error(message), { status: response.status }) : unreachable();
+  if (!message) throw unreachable();
+  throw Object.assign(new Error(message), { status: response.status, isBadInput: BAD_INPUT.includes(response.status) });
 }
 
 export async function call(path, options) {
@@ -21,7 +23,7 @@ export async function call(path, options) {
 }
 
 function unreachable() {
-  return Object.assign(new Error("twinlens does not answer. Is it still running?"), { status: 0 });
+  return Object.assign(new Error("the server does not answer. Is it still running?"), { status: 0 });
 }
 
 /** Runs `action` now and then, while the tab is in view. */

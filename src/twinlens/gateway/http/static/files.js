@@ -14,7 +14,10 @@ export async function droppedFiles({ items }) {
   // The items can be read only until the first `await`. One that has no entry is not on the disk.
   const found = [...items]
     .filter((item) => item.kind === "file")
-    .map((item) => (item.webkitGetAsEntry()?.isDirectory ? walk(item.webkitGetAsEntry()) : chosenFiles([item.getAsFile()])));
+    .map((item) => {
+      const [entry, file] = [item.webkitGetAsEntry(), item.getAsFile()];
+      return entry?.isDirectory ? walk(entry) : { file, path: file.name, isPasted: !entry };
+    });
   return (await Promise.all(found)).flat();
 }
 

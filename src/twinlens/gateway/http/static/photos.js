@@ -5,7 +5,6 @@ import { call } from "./api.js";
 // A browser opens six connections to a server, and a phrase must find one free.
 const AT_ONCE = 4;
 const MOST_TRIES = 3;
-const BAD_ITEM = [400, 413];
 const SAVED = "twinlens-photos-1";
 
 export const isUnfinished = (photo) => !photo.vector && !photo.problem;
@@ -39,8 +38,9 @@ export class Photos {
   use(model) {
     this.#model = model;
     for (const photo of this.all) if (photo.fingerprint !== model.fingerprint) photo.vector = null;
-    this.batch = Math.max(this.batch, this.all.filter(isUnfinished).length);
-    this.#continue();
+    const unfinished = this.all.filter(isUnfinished).length;
+    this.batch = Math.max(this.batch, unfinished);
+    if (unfinished) this.#continue();
   }
 
   #continue() {
@@ -63,14 +63,14 @@ export class Photos {
     body.append("model", this.#model.id);
     body.append("photo", photo.file);
     try {
-      if (!photo.file) throw new Error();
+      if (!photo.file) throw new Error("a reload keeps no files");
       const { vector, fingerprint, preview } = await call("page/photo", { method: "POST", body, signal });
       Object.assign(photo, { vector, fingerprint, preview });
     } catch (error) {
       if (signal.aborted) return;
       photo.tries = (photo.tries ?? 0) + 1;
       if (!(await isReadable(photo.file))) photo.problem = "the file can no longer be read: add it again";
-      else if (BAD_ITEM.includes(error.status)) photo.problem = error.message;
+      else if (error.isBadInput) photo.problem = error.message;
       else if (photo.tries === MOST_TRIES) photo.problem = error.status ? error.message : "the upload keeps breaking off";
       else {
         // Uploads wait until the server is seen to be well.
@@ -93,5 +93,6 @@ export class Photos {
 }
 
 async function isReadable(file) {
-  return Boolean(await file?.slice(0, 1).arrayBuffer().catch(() => null));
+  const reader = file?.stream().getReader();
+  return reader?.read().then(() => reader.cancel()).then(() => true, () => false);
 }

@@ -1,61 +1,62 @@
-// The two ways to show photos and their scores. A photo is {file, url}, and a reply is that of /rank, or null.
+// Photos and labels with their scores. A score is {cosine, margin}, and it fits if its margin is not negative.
 
-import { element } from "./dom.js";
+import { element, joined, sentence } from "./dom.js";
 
-const percent = (share) => (share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
+// The margin at which a bar is full. Few pairs come further apart.
+const WIDEST_MARGIN = 0.1;
+// Below this, a text is often only of a like thing, such as a horse for a zebra.
+const CLEAR_MARGIN = 0.02;
 
-export function gallery(photos, reply) {
-  const outcomes = reply ? [...reply.results, ...reply.errors] : photos.map((_, index) => ({ index }));
-  const cards = outcomes.map((outcome, place) => {
-    const photo = photos[outcome.index];
-    const ranked = "score" in outcome;
-    return element(
-      "li",
-      { className: "card" },
-      picture(photo),
-      ranked && element("span", { className: "place" }, String(place + 1)),
-      ranked ? scored(photo.file.name, outcome) : caption(photo.file.name, outcome.message),
-    );
-  });
-  return element("ol", { className: "gallery" }, ...cards);
+export const fits = (score) => score?.margin >= 0;
+
+export function name(text) {
+  return element("span", { className: "name", title: text, dir: "auto" }, text);
 }
 
-export function labelled(photo, reply) {
-  const rows = [
-    ...(reply?.results ?? []).map((result) => scored(result.name, result)),
-    ...(reply?.errors ?? []).map((error) => caption(error.name, error.message)),
-  ];
-  return element(
-    "div",
-    { className: "labelled" },
-    element("div", { className: "card" }, picture(photo), caption(photo.file.name)),
-    element("ol", { className: "labels" }, ...rows.map((row) => element("li", {}, row))),
-  );
+/** A photo's card. Its `show` may be called often, and redraws only what has changed. */
+export function card(photo, { onChoose, onRemove }) {
+  const picture = element("button", { className: "picture", ariaLabel: `Label ${photo.path}`, onclick: onChoose });
+  const remove = element("button", { className: "remove", ariaLabel: `Remove ${photo.path}`, onclick: onRemove }, "×");
+  const caption = element("div", { className: "caption" });
+  const node = element("li", { className: "card" }, picture, caption, remove);
+  let drawn;
+  const show = ({ score, isChosen, canChoose }) => {
+    Object.assign(picture, { disabled: !canChoose, ariaPressed: canChoose ? isChosen : null });
+    if (photo.preview && !picture.firstChild) picture.append(preview(photo));
+    const state = `${score?.cosine} ${photo.problem}`;
+    if (state === drawn) return node;
+    drawn = state;
+    const note = photo.problem ? element("p", { className: "failed" }, sentence(photo.problem)) : score && meter(score);
+    caption.replaceChildren(name(photo.path), note ?? "");
+    return node;
+  };
+  return { show };
 }
 
-function picture(photo) {
-  const image = element("img", { src: photo.url, alt: "", loading: "lazy", decoding: "async" });
-  // The server reads formats that browsers cannot show, such as HEIC and TIFF.
-  image.addEventListener("error", () => image.replaceWith("No preview"));
-  return element("div", { className: "picture" }, image);
+export function preview(photo) {
+  const bytes = Uint8Array.from(atob(photo.preview), (character) => character.charCodeAt(0));
+  const src = URL.createObjectURL(new Blob([bytes], { type: "image/jpeg" }));
+  return element("img", { src, alt: "", draggable: false, onload: () => URL.revokeObjectURL(src) });
 }
 
-function caption(name, problem) {
-  return element("div", { className: "caption" }, title(name), problem && element("p", { className: "failed" }, problem));
+export function label({ text, truncated, score }) {
+  return element("li", { className: "caption" }, name(text), meter(score, truncated));
 }
 
-function scored(name, { score, cosine, truncated }) {
+/** The bar is against a fixed mark, not against the other results, so a poor best match looks poor. */
+function meter(score, truncated) {
+  const verdict = score.margin >= CLEAR_MARGIN ? "Good fit" : fits(score) ? "May fit" : "Poor fit";
   const fill = element("span", {});
-  fill.style.width = `${100 * score}%`;
+  fill.style.width = `${50 + 50 * Math.max(-0.96, Math.min(1, score.margin / WIDEST_MARGIN))}%`;
   return element(
     "div",
-    { className: "caption" },
-    element("div", { className: "row between" }, title(name), element("strong", { className: "score" }, percent(score))),
+    { className: fits(score) ? "meter fits" : "meter" },
     element("div", { className: "bar" }, fill),
-    element("p", { className: "hint" }, `cosine ${cosine.toFixed(3)}`, truncated && " · only its start was read"),
+    element(
+      "p",
+      { className: "row between wrap hint" },
+      element("strong", {}, joined(verdict, truncated && "only its start was read")),
+      element("span", {}, "cosine ", element("span", { className: "score" }, score.cosine.toFixed(3))),
+    ),
   );
-}
-
-function title(name) {
-  return element("span", { className: "name", title: name, dir: "auto" }, name);
 }
