@@ -17,6 +17,7 @@ _COMMANDS = {
     "rank": "rank photos by a phrase, or labels for a photo",
     "search": "search a folder of photos by a phrase or a photo",
     "duplicates": "list the copies among a folder's photos",
+    "browse": "open a page to search a folder of photos in",
     "classify": "give each photo its best labels",
     "export": "turn a checkpoint into a folder that serves without torch",
     "doctor": "list each back end as usable or not",
