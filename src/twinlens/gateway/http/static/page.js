@@ -45,6 +45,11 @@ async function checkServer() {
   try {
     models = (await call("v1/models", { signal: AbortSignal.timeout(20_000) })).data;
   } catch (error) {
+    // A server for Immich has no model to try.
+    if (error.status === 404) {
+      history.replaceState(null, "", "docs");
+      return route();
+    }
     setText($("devices"), error.status === 401 ? "locked" : "not connected");
     return showProblem(error);
   }
