@@ -1,10 +1,12 @@
 """The search Flow, through each client."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import clip_client
 import httpx
@@ -43,6 +45,10 @@ def mine(request):
     return {"test": request.node.name}
 
 
+def nested(levels):
+    return {"in": nested(levels - 1)} if levels else 0
+
+
 def test_search_agrees_with_transformers_for_every_kind_of_query(client, mine, tiny_siglip2):
     documents = [{"id": seed, "image": png(seed), "tags": mine} for seed in range(40)]
     assert client.index(documents) == client.index(iter(documents)) == [str(seed) for seed in range(40)]
@@ -56,13 +62,15 @@ def test_search_agrees_with_transformers_for_every_kind_of_query(client, mine, t
     found = client.search([png(7), vector, vector.tolist(), {"id": 7}], limit=1, filter=mine)
     found += [client.search(vector, filter=mine), *client.search(np.stack([vector] * 2), filter=mine)]
     assert [hits[0].id for hits in found] == ["7"] * 7
-    assert client.delete([7, "absent"]) == [True, False] and client.delete("7") is False
+    assert client.delete(np.array([7, 777])) == [True, False] and client.delete("7") is False
     assert len(client.search(vector, limit=99, filter=mine)) == 39
 
 
 def test_a_bad_item_costs_one_item_and_any_number_may_be_sent(client, mine):
     vector = client.encode("a dog")
-    good = [{"id": f"many {number}", "vector": vector, "tags": mine} for number in range(2500)]
+    good = [
+        {"id": f"many {number}", "vector": vector, "tags": mine | {"twinlens": 1}} for number in range(2500)
+    ]
     bad = [
         {"id": "many 0", "image": b"half a file"},
         {"vector": [1, 2]},
@@ -71,10 +79,12 @@ def test_a_bad_item_costs_one_item_and_any_number_may_be_sent(client, mine):
         {"id": "x" * 3000, "vector": vector},
         {"vector": vector, "tags": {"long": "x" * 40_000}},
         {"vector": vector, "colour": "red"},
+        {"vector": vector, "tags": nested(40)},
+        Path("caf\udce9.jpg"),
     ]
     with pytest.raises(ItemErrors) as raised:
         client.index([*good[:3], *bad, *good[3:]])
-    assert [*raised.value.errors] == [*range(3, 10)] and len(raised.value.results) == 2500
+    assert [*raised.value.errors] == [*range(3, 12)] and len(raised.value.results) == 2500
     with pytest.raises(ItemErrors, match=r"item 0: .*not in the index") as raised:
         client.search([{"id": "absent"}, "", *[vector] * 3], limit=1000, filter=mine)
     assert {index: len(hits) for index, hits in raised.value.results.items()} == {2: 1000, 3: 1000, 4: 1000}
@@ -86,7 +96,7 @@ def test_items_without_ids_are_not_added_twice(flow, mine, tmp_path):
 
     async def use():
         async with AsyncClient(flow.grpc) as client:
-            items = [path, {"text": "a boat", "tags": mine}, "a boat", png(98)]
+            items = [path, {"text": "a boat", "tags": mine}, "a boat", await client.encode(png(98))]
             ids = await client.index(items)
             assert ids == await client.index(items) and ids[0] == str(path) and len(set(ids)) == 4
             assert [hit.text for hit in await client.search("a ship", filter=mine)] == ["a boat"]
@@ -135,6 +145,8 @@ def test_clip_client(flow, mine, tmp_path, tiny_siglip2):
         assert query.matches[:, "scores__cosine__value"] == pytest.approx(distances, abs=1e-4)
     with pytest.raises(BadServer, match="broken"):
         stock.index([Document(text="fine", tags=mine), Document(id="broken", blob=b"half")])
+    with pytest.raises(BadServer, match="levels deep"):
+        stock.index([Document(text="fine", tags=mine), Document(text="deep", tags=nested(17))])
     assert len(stock.search(["fine"], parameters=only)[0].matches) == 2
 
 
@@ -159,11 +171,22 @@ def test_http(flow, client, mine, tmp_path):
             "uri": None,
         }
         assert other["text"] == "a cat"
-    assert len(web.post("/search", files={"query": png(5)}, data={"limit": 1}).json()["matches"]) == 1
+    assert (
+        len(
+            web.post(
+                "/search", files={"query": png(5)}, data={"limit": 1, "filter": json.dumps(mine)}
+            ).json()["matches"]
+        )
+        == 1
+    )
     as_jinas = web.post("/search", json={"data": [{"id": "h0"}], "parameters": {"filter": mine}}).json()
     assert [match["id"] for match in as_jinas["data"][0]["matches"]] == ["h0", "1001"]
     assert web.post("/delete", json={"ids": ["h0", 1001, "h3"]}).json() == {"deleted": 2}
     assert "not in the index" in refusal(web.post("/search", json={"query": {"id": "h0"}}), 404)
+    assert "filters" in refusal(web.post("/search", json={"query": "a", "filters": mine}), 400)
+    assert "for each id" in refusal(
+        web.post("/delete", json={"data": [], "parameters": {"ids": ["h0"]}}), 400
+    )
     assert "empty" in refusal(web.post("/search", json={"query": ""}), 400)
 
 

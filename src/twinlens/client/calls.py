@@ -12,7 +12,7 @@ import numpy as np
 from ..wire.arrays import read_array
 from ..wire.errors import Code, ServiceError
 from ..wire.messages import Doc, Request
-from ..wire.requests import OURS, RESULTS, add_docs, docs_of, error_of, plain, was_cut
+from ..wire.requests import OURS, RESULTS, add_docs, check_tags, docs_of, error_of, plain, was_cut
 from .batches import BaseSession, has_images
 from .items import Item, is_instance, is_one_item, to_doc, write_numbers
 from .results import ItemErrors, Reply, vector_of, warn_of_cuts
@@ -78,7 +78,8 @@ def write_document(document: Item) -> Doc:
     if not isinstance(tags, Mapping):
         raise ServiceError(Code.INVALID, f"tags are a mapping, not a {type(tags).__name__}")
     doc.id = as_json(str(name), "the id")
-    doc.tags.update(as_json(dict(tags), "tags"))
+    check_tags(tags := as_json({name: tags[name] for name in tags if name != OURS}, "tags"))
+    doc.tags.update(tags)
     if fields.get("vector") is not None:
         write_numbers(doc.embedding, fields["vector"], np.float32)
         if (vector := read_array(doc.embedding)).ndim != 1 or not (vector.size and np.isfinite(vector).all()):

@@ -20,7 +20,7 @@ from .session import AsyncSession, Session, _run, _run_async
 
 
 def _to_index(document: Item) -> Doc:
-    doc = write_document(document)
+    doc = _to_query(document)
     if not (
         is_instance(document, "docarray", "Document") or (isinstance(document, Mapping) and "id" in document)
     ):
@@ -42,7 +42,7 @@ def _to_delete(id: Any) -> Doc:
 
 
 def _is_vector(query: Item) -> bool:
-    return isinstance(query, np.ndarray | list) and len(query) > 0 and isinstance(query[0], Real)
+    return isinstance(query, np.ndarray | list | tuple) and len(query) > 0 and isinstance(query[0], Real)
 
 
 # How an item is written, and how its answer is read.
@@ -64,6 +64,15 @@ class _Documents(Batches):
         show_progress: bool = False,
         **parameters: Any,
     ) -> None:
+        if endpoint != DELETE and _is_vector(items):
+            items = {"vector": items}
+        elif isinstance(items, np.ndarray) and (items.ndim, items.dtype.kind) in (
+            (2, "f"),
+            (1, "i"),
+            (1, "u"),
+        ):
+            # Vectors or ids, which `encode` would take for one picture.
+            items = list(items)
         super().__init__(session, items, show_progress)
         self._target, self._parameters = endpoint, as_json(parameters, "the limit and filter")
         self._results: dict[int, Any] = {}
@@ -93,7 +102,6 @@ class _Documents(Batches):
             self._cut += [int(doc.id)] * was_cut(doc)
 
     def outcome(self) -> Any:
-        warn_of_cuts(self._cut)
         if self._errors:
             raise ItemErrors(self._errors, results=self._results)
         return self._results[0] if self.is_one else list(self._results.values())
@@ -101,27 +109,19 @@ class _Documents(Batches):
     def run(self) -> Any:
         for doc in _run(self):
             self.keep(doc)
+        warn_of_cuts(self._cut)
         return self.outcome()
 
     async def run_async(self) -> Any:
         async for doc in _run_async(self):
             self.keep(doc)
+        warn_of_cuts(self._cut)
         return self.outcome()
 
 
 def _swapped(doc: Doc) -> Doc:
     doc.id, doc.parent_id = doc.parent_id, doc.id
     return doc
-
-
-def _searches(
-    session: BaseSession, queries: Items, limit: int, filter: Mapping[str, Any] | None
-) -> _Documents:
-    if _is_vector(queries):
-        queries = {"vector": queries}
-    elif isinstance(queries, np.ndarray) and queries.ndim == 2 and queries.dtype.kind == "f":
-        queries = list(queries)
-    return _Documents(session, SEARCH, queries, limit=limit, filter=filter)
 
 
 class SearchSession(Session):
@@ -135,7 +135,7 @@ class SearchSession(Session):
         self, queries: Items, *, limit: int = DEFAULT_LIMIT, filter: Mapping[str, Any] | None = None
     ) -> Any:
         """The best `Hit`s with the tags in `filter`, for a text, an image, a vector or {"id": ...}."""
-        return _searches(self, queries, limit, filter).run()
+        return _Documents(self, SEARCH, queries, limit=limit, filter=filter).run()
 
     def delete(self, ids: Items) -> Any:
         """Whether each was in the index."""
@@ -149,7 +149,7 @@ class AsyncSearchSession(AsyncSession):
     async def search(
         self, queries: Items, *, limit: int = DEFAULT_LIMIT, filter: Mapping[str, Any] | None = None
     ) -> Any:
-        return await _searches(self, queries, limit, filter).run_async()
+        return await _Documents(self, SEARCH, queries, limit=limit, filter=filter).run_async()
 
     async def delete(self, ids: Items) -> Any:
         return await _Documents(self, DELETE, ids).run_async()

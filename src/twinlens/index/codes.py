@@ -31,9 +31,8 @@ _DEVIATIONS = 3
 
 
 def new_rotation(dimensions: int) -> Floats:
-    return np.linalg.qr(np.random.default_rng(0).standard_normal((dimensions, dimensions)))[0].astype(
-        np.float32
-    )
+    rotation, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((dimensions, dimensions)))
+    return rotation.astype(np.float32)
 
 
 class Codes:
@@ -42,28 +41,22 @@ class Codes:
     def __init__(self, rotation: Floats) -> None:
         self._rotation, self._dimensions = rotation, len(rotation)
         self._levels = np.r_[-_LEVELS[::-1], _LEVELS] / math.sqrt(self._dimensions)
-        # Codes come in pairs, and `nearest` needs one to spare.
-        self._spare = 2 - self._dimensions % 2
         self._shards: list[Any] = []
         self._threads = ThreadPoolExecutor(usable_cpus())
 
     def _new_shard(self, codes: NDArray[np.uint8] | None = None) -> Any:
-        width = self._dimensions + self._spare
-        plain = faiss.IndexPQ(width, width, 4, faiss.METRIC_INNER_PRODUCT)
-        levels = np.r_[
-            np.tile(self._levels, self._dimensions), np.tile(self._levels - self._levels[7], self._spare)
-        ]
-        faiss.copy_array_to_vector(levels, plain.pq.centroids)
+        plain = faiss.IndexPQ(self._dimensions, self._dimensions, 4, faiss.METRIC_INNER_PRODUCT)
+        faiss.copy_array_to_vector(np.tile(self._levels, self._dimensions), plain.pq.centroids)
         plain.is_trained = True
         if codes is not None:
-            plain.add_sa_codes(codes[:, ::2] | codes[:, 1::2] << 4)
+            pairs = np.pad(codes, [(0, 0), (0, self._dimensions % 2)])
+            plain.add_sa_codes(pairs[:, ::2] | pairs[:, 1::2] << 4)
         return faiss.IndexPQFastScan(plain, BLOCK)
 
     def encode(self, vectors: Floats) -> bytes:
         """The codes of one block, which may not be full yet."""
-        rotated = np.pad(vectors @ self._rotation, [(0, 0), (0, self._spare)])
         edges = (self._levels[1:] + self._levels[:-1]) / 2
-        shard = self._new_shard((rotated > edges[:, None, None]).sum(0, np.uint8))
+        shard = self._new_shard((vectors @ self._rotation > edges[:, None, None]).sum(0, np.uint8))
         return faiss.AlignedTable_to_array(shard.codes).tobytes()
 
     def load(self, block: int, codes: bytes) -> None:
@@ -80,10 +73,8 @@ class Codes:
         self, query: Floats, limit: int, allowed: NDArray[np.uint8], exact: Callable[[Rows], Floats]
     ) -> list[tuple[int, float]]:
         """The best rows among those with a bit in `allowed`, and their cosines as `exact` gives them."""
-        rotated = query @ self._rotation / (1 - _ERROR)
-        # faiss scales the widest term to 255 and sums in 16 bits. The spare one is so wide that the sum of the
-        # others cannot overflow, and adds nothing, since every row has the eighth level there, which is 0.
-        rotated = np.r_[rotated, [np.abs(rotated).sum() / 250] * self._spare][None]
+        # Rounding to the levels shrinks every cosine by this much.
+        rotated = query[None] @ self._rotation / (1 - _ERROR)
         margin = _DEVIATIONS * math.sqrt(_ERROR / self._dimensions)
 
         def scan(count: int, number: int) -> tuple[Rows, Floats]:

@@ -47,7 +47,7 @@ def _rows(db: sqlite3.Connection, source: str, *values: object) -> Rows:
 
 
 class SqliteStore:
-    """A `Store` in a file, which is made if it is not there. It also lists, moves, and searches by id prefix."""
+    """A `Store` in a file, which is made if it is not there. It also lists and searches by id prefix."""
 
     def __init__(self, path: Path, owner: Owner) -> None:
         self._dimensions, self.path = owner.dimensions, path
@@ -114,7 +114,8 @@ class SqliteStore:
                 (row,) = db.execute(
                     "SELECT coalesce((SELECT row FROM items WHERE id IS NULL), (SELECT max(row) + 1 FROM items), 0)"
                 ).fetchone()
-                self._name(db, row, id, tags)
+                db.execute("REPLACE INTO items VALUES (?, ?, ?)", [row, id_bytes(id), json.dumps(tags)])
+                db.executemany("INSERT INTO terms VALUES (?, ?)", [(term, row) for term in store.terms(tags)])
                 db.execute(
                     "REPLACE INTO vectors VALUES (?, ?)", [row, store.unit(vector, self._dimensions).data]
                 )
@@ -124,34 +125,17 @@ class SqliteStore:
                 vectors = self._matrix(db.execute(query, [block * BLOCK, (block + 1) * BLOCK]).fetchall())
                 db.execute("REPLACE INTO codes VALUES (NULL, ?, ?)", [block, self._codes.encode(vectors)])
 
-    def move(self, moves: Iterable[tuple[str, str, Tags]]) -> None:
-        """For each (old id, new id, tags), keeps the vector under the new id, which may be the old one.
-
-        All happen at once, so two ids may swap. An old id that is not there is passed over.
-        """
-        with self._transaction(write=True) as db:
-            freed = [(self._free(db, old), new, tags) for old, new, tags in moves]
-            for row, new, tags in freed:
-                if row is not None:
-                    self._free(db, new)
-                    self._name(db, row, new, tags)
-
     def delete(self, ids: Iterable[str]) -> list[bool]:
         with self._transaction(write=True) as db:
-            return [self._free(db, id) is not None for id in ids]
+            return [self._free(db, id) for id in ids]
 
-    def _name(self, db: sqlite3.Connection, row: int, id: str, tags: Tags) -> None:
-        db.execute("REPLACE INTO items VALUES (?, ?, ?)", [row, id_bytes(id), json.dumps(tags)])
-        db.executemany("INSERT INTO terms VALUES (?, ?)", [(term, row) for term in store.terms(tags)])
-
-    def _free(self, db: sqlite3.Connection, id: str) -> int | None:
-        """The row that had this id, if one had."""
+    def _free(self, db: sqlite3.Connection, id: str) -> bool:
         if not (found := db.execute("SELECT row, tags FROM items WHERE id = ?", [id_bytes(id)]).fetchone()):
-            return None
+            return False
         row, terms = found[0], store.terms(json.loads(found[1]))
         db.execute("UPDATE items SET id = NULL, tags = '{}' WHERE row = ?", [row])
         db.executemany("DELETE FROM terms WHERE term = ? AND row = ?", [(term, row) for term in terms])
-        return row
+        return True
 
     def get(self, id: str) -> Record | None:
         with self._transaction() as db:

@@ -26,6 +26,7 @@ SCORE_NAMES = {"softmax": "clip_score", "cosine": "clip_score_cosine", "sigmoid"
 
 RESULTS = "__results__"
 OURS = "twinlens"
+_MOST_TAG_LEVELS = 16
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,15 @@ def plain(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
+def check_tags(tags: Any, levels: int = _MOST_TAG_LEVELS) -> None:
+    """Protobuf cannot parse a message that is too deep, and a match's tags lie deeper than a document's."""
+    if isinstance(tags, dict | list):
+        if not levels:
+            raise ServiceError(Code.INVALID, f"the tags are over {_MOST_TAG_LEVELS} levels deep")
+        for each in tags.values() if isinstance(tags, dict) else tags:
+            check_tags(each, levels - 1)
+
+
 def write_results(reply: Request, **values: Any) -> None:
     reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(OURS).update(values)
 
@@ -137,7 +147,8 @@ def error_about(doc: Doc, code: Code, cause: str) -> ServiceError:
 
 
 def tag_error(doc: Doc, error: ServiceError) -> None:
-    set_tags(doc, code=error.code.value, error=error.message)
+    # It may name a file whose name is not UTF-8.
+    set_tags(doc, code=error.code.value, error=error.message.encode(errors="backslashreplace").decode())
 
 
 def error_of(doc: Doc) -> ServiceError | None:

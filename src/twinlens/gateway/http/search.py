@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import ConfigDict, Json
+
 from twinlens.client.calls import as_json, write_document
 from twinlens.gateway.guard import check_count
 from twinlens.gateway.http import post
@@ -27,6 +29,9 @@ posted = new_router(posted=True)
 
 
 class _Asked(ModelRequest):
+    # A misspelt filter must not match everything.
+    model_config = ConfigDict(extra="forbid")
+
     @classmethod
     def for_fields(cls, fields: dict[str, Any]) -> type[Shape]:
         """Jina's client sends its own form here, as it does to /rank."""
@@ -48,8 +53,8 @@ class SearchRequest(_Asked):
     query: Item
     """A text, an image, {"vector": [...]} or {"id": ...}. In a form, a file."""
     limit: int = DEFAULT_LIMIT
-    filter: dict[str, Any] | None = None
-    """Tags that a match must have, with these values."""
+    filter: dict[str, Any] | Json[dict[str, Any]] | None = None
+    """Tags that a match must have, with these values. In a form, as JSON."""
 
 
 class DeleteRequest(_Asked):

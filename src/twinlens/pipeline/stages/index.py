@@ -19,6 +19,7 @@ from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import (
     ITEM_ERRORS,
     OURS,
+    check_tags,
     error_about,
     error_of,
     parameter,
@@ -71,6 +72,8 @@ class Index(Stage):
         elif endpoint == SEARCH:
             await self._search(request, docs)
         elif endpoint == DELETE:
+            if parameter(request, "ids") is not None:
+                raise ServiceError(Code.INVALID, "send a document for each id, in place of the parameter ids")
             for doc, found in zip(
                 docs, await self._call(self._store.delete, [doc.id for doc in docs]), strict=True
             ):
@@ -93,11 +96,10 @@ class Index(Stage):
             raise ServiceError(Code.INVALID, "it has no text, image or vector to index")
         if doc.tags.ByteSize() > _MOST_TAG_BYTES:
             raise ServiceError(Code.TOO_LARGE, f"its tags are over {_MOST_TAG_BYTES:,} bytes")
+        check_tags(tags := plain(doc.tags))
         # Kept for its matches to show. This key is never a user's own.
         shown = {"text": doc.text[:_KEPT_CHARS], "uri": "" if is_data_uri(doc.uri) else doc.uri[:_KEPT_CHARS]}
-        return Record(
-            doc.id, unit(read_array(doc.embedding), self._dimensions), plain(doc.tags) | {OURS: shown}
-        )
+        return Record(doc.id, unit(read_array(doc.embedding), self._dimensions), tags | {OURS: shown})
 
     def _query(self, doc: Doc) -> Floats:
         if doc.HasField("embedding"):
