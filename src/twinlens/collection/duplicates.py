@@ -16,7 +16,6 @@ from twinlens.collection.entries import Entry, Stamp
 from twinlens.collection.file_store import FileStore
 from twinlens.collection.pixels import Floats, Squares, is_same_picture
 from twinlens.index import Owner, Record
-from twinlens.inputs.formats import identify
 from twinlens.wire.errors import ServiceError
 
 # A sketch is a picture's brightness in a square of this side.
@@ -38,6 +37,9 @@ class File(NamedTuple):
 
 def sketch(entry: Entry, squares: Squares) -> Record:
     """Raises `OSError` or `ServiceError` for a file that cannot be read."""
+    # A search with nothing to index need not wait for the readers of every format.
+    from twinlens.inputs.formats import identify
+
     data = Path(entry.path).read_bytes()
     brightness = squares.read(data)[0]
     # Safe in this process, now that a decoder has survived the same bytes.

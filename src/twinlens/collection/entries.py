@@ -26,7 +26,11 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, file: os.stat_result) -> Self:
-        return cls(f"{file.st_size}-{file.st_mtime_ns}-{file.st_ctime_ns}", str(file.st_ino))
+        return cls.parse(cls.text_of(file))
+
+    @staticmethod
+    def text_of(file: os.stat_result) -> str:
+        return f"{file.st_size}-{file.st_mtime_ns}-{file.st_ctime_ns}:{file.st_ino}:"
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -4,6 +4,7 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 from twinlens.collection.entries import Entry, Stamp
@@ -40,18 +41,22 @@ class Walk:
 
     def _scan(self, folder: Path, real: Path, folders: list[Path], links: list[Path]) -> Iterator[Entry]:
         prefix = "" if folder == Path() else os.path.join(folder, "")  # noqa: PTH118
+        real_prefix = os.path.join(real, "")  # noqa: PTH118
         try:
-            with os.scandir(real) as listing:
-                for found in listing:
-                    if (name := found.name).endswith(UNFINISHED_FOLDERS):
-                        continue
+            with ExitStack() as opened:
+                # By descriptor, so that the system does not look the whole path up again for each file.
+                opened.callback(os.close, descriptor := os.open(real, os.O_RDONLY | os.O_DIRECTORY))
+                for found in opened.enter_context(os.scandir(descriptor)):
+                    name = found.name
+                    path = real_prefix + name
                     if name.startswith(HOUSEKEEPING):
                         self.skipped["hidden"] += 1
-                    elif os.path.isdir(found) if found.is_symlink() else found.is_dir():  # noqa: PTH112
-                        (links if found.is_symlink() else folders).append(folder / name)
-                    elif has_image_suffix(name) or ("." not in name and looks_like_image(found.path)):
+                    elif os.path.isdir(path) if found.is_symlink() else found.is_dir():  # noqa: PTH112
+                        if not name.endswith(UNFINISHED_FOLDERS):
+                            (links if found.is_symlink() else folders).append(folder / name)
+                    elif has_image_suffix(name) or ("." not in name and looks_like_image(path)):
                         try:
-                            yield Entry(prefix + name, found.path, str(_file_stamp(found.path)))
+                            yield Entry(prefix + name, path, _file_stamp(found))
                         except ValueError as error:
                             self._cannot_read(prefix + name, error)
                     else:
@@ -62,15 +67,15 @@ class Walk:
 
 def image_stamp(path: str, hint: str = "") -> Stamp:
     """Raises ValueError, with the cause, for a file that is not worth sending. `hint` follows "not an image"."""
-    stamp = _file_stamp(path)
+    stamp = Stamp.parse(_file_stamp(Path(path)))
     if not looks_like_image(path):
         raise ValueError(f"not an image{hint}")
     return stamp
 
 
-def _file_stamp(path: str) -> Stamp:
+def _file_stamp(file: Path | os.DirEntry[str]) -> str:
     try:
-        status = os.stat(path)  # noqa: PTH116  (a Path for every file would double the time of a scan)
+        status = file.stat()
     except OSError as error:
         raise ValueError(error.strerror) from None
     if not stat.S_ISREG(status.st_mode):
@@ -79,7 +84,7 @@ def _file_stamp(path: str) -> Stamp:
         raise ValueError("the file is empty")
     if status.st_size > _LARGEST_FILE:
         raise ValueError(f"larger than {_LARGEST_FILE >> 20} MiB")
-    return Stamp.of(status)
+    return Stamp.text_of(status)
 
 
 def looks_like_image(name: str) -> bool:
