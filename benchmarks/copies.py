@@ -58,7 +58,7 @@ def plain_pictures(random: np.random.Generator) -> Iterator[Made]:
     """One of each kind, of which any two are nearly alike."""
     sky = np.linspace((90, 140, 220), (170, 200, 240), 480)[:, None]
     for name, colour in {"dark": 6, "wall": 200, "sky": sky}.items():
-        noisy = colour + random.normal(0, 3, (480, 640, 3)) + random.uniform(-2, 2)
+        noisy = np.asarray(colour) + random.normal(0, 3, (480, 640, 3)) + random.uniform(-2, 2)
         yield f"{name}.jpg", Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), {"quality": 90}
 
     moon, (x, y) = Image.new("RGB", (640, 480)), random.uniform(200, 400, 2)

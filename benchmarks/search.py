@@ -73,7 +73,7 @@ def _make_photos(sources: list[Path], folder: Path) -> None:
     for number in range(FILES):
         (place := folder / f"{number // 200:03}").mkdir(parents=True, exist_ok=True)
         if is_copy := number % _COPY_EVERY == 1:
-            picture = Image.open(place / f"IMG_{number - 1:06}.jpg")
+            picture = Image.open(place / f"IMG_{number - 1:06}.jpg").copy()
         else:
             photo = (small if number % _COPY_EVERY else photos)[random.integers(len(photos))]
             left, top, right, bottom = random.uniform(0, 0.25, 4) * (photo.size * 2)
@@ -109,4 +109,4 @@ def _sketch(path: str, stamp: str) -> Record:
     with Image.open(path) as picture:
         picture.draft("L", None)
         cells = picture.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR)
-        return Record(path, np.append(cells, 1), {"stamp": stamp, "header": [*picture.size, 1]})
+        return Record(path, np.append(np.asarray(cells), 1), {"stamp": stamp, "header": [*picture.size, 1]})

@@ -57,7 +57,7 @@ def test_it_prints_what_rank_prints(command, query):
 def test_plus_and_minus(command, client):
     names = save_photos("photos", range(8))
     cat, dog, snow, *photos = client.encode(["cat", "dog", "snow", *map(Path, names)])
-    query = cat + dog + photos[0] - snow - photos[1]
+    query = cat + dog - snow + (photos[0] - photos[1]) / 3
     flags = "--plus", "dog", "--plus", names[0], "--minus", "snow", "--minus", names[1]
     found = json.loads(command("search", "cat", "photos", *flags, "--json").out)["results"]
     expected = dict(zip(names, photos @ query / np.linalg.norm(query), strict=True))
@@ -185,3 +185,14 @@ def test_an_interruption_keeps_every_vector_that_had_arrived(search, command, mo
         assert command("search", "cat", "photos").status == 130
     found, encoded = search("photos")
     assert (found, len(encoded)) == (names, 10)
+
+
+def test_each_model_has_its_own_vectors_and_needs_no_server(command, model_flags, monkeypatch, sent):
+    save_photos("in process", range(3))
+    monkeypatch.delenv("TWINLENS_SERVER")
+    outcomes = []
+    for resize, encoded in [("squash", 3), ("crop", 3), ("squash", 0)]:
+        sent.clear()
+        outcomes.append(command("search", "cat", "in process", *model_flags, f"--resize={resize}").out)
+        assert sum(isinstance(item, Path) for item in sent) == encoded
+    assert outcomes[0] == outcomes[2] != outcomes[1]

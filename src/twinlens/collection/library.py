@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +27,9 @@ from twinlens.model.spec import TOWERS, Tower
 from twinlens.pipeline.settings import Limits, from_variables
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.requests import ModelInfo
+
+# Photos' cosines to a photo vary about three times as much as those to a phrase, which it would drown out.
+_PHOTO_WEIGHT = 1 / 3
 
 
 class Picture(NamedTuple):
@@ -161,7 +163,10 @@ class Library:
         was_cut: Callable[[str], None] = _ignore,
     ) -> Vector:
         """What `search` looks for."""
-        encode = partial(self._encode, was_cut=was_cut)
+
+        def encode(part: Query) -> Vector:
+            return self._encode(part, was_cut) * (1 if isinstance(part, str) else _PHOTO_WEIGHT)
+
         total = sum(map(encode, (query, *plus))) - sum(map(encode, minus))
         if (length := np.linalg.norm(total)) < 0.01:
             raise ServiceError(Code.INVALID, "what is taken away cancels the query")
