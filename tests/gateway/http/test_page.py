@@ -116,6 +116,8 @@ def test_a_dropped_folder_of_over_128_mib_with_heic_and_tiff(page, expect, serve
     assert loaded_widths(page.locator("#gallery img"))[:3] == [480, 200, 64]
     ask(page, "a cat")
     check_the_code(page, tmp_path, shown(page, 103)[:6], tolerance=2e-3)
+    page.reload()
+    expect(page.get_by_role("status")).to_have_text("103 photos")
 
 
 def test_uploads_show_progress_and_a_renamed_file_or_cancelling_loses_no_others(

@@ -152,12 +152,12 @@ function cardOf(photo) {
 }
 
 function renderLabels(labels) {
-  $("labelled").hidden = searching() || !labelled?.preview;
+  $("labelled").hidden = searching() || !labelled?.vector;
   $("label-list").replaceChildren(...labels.map(label));
   if ($("labelled").hidden || drawnPhoto === labelled) return;
   drawnPhoto = labelled;
   const caption = element("div", { className: "caption" }, name(labelled.path));
-  $("subject").replaceChildren(element("div", { className: "picture" }, preview(labelled)), caption);
+  $("subject").replaceChildren(element("div", { className: "picture" }, labelled.preview && preview(labelled)), caption);
 }
 
 function renderCode(ranked, texts) {

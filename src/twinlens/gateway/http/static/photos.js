@@ -6,6 +6,8 @@ import { call } from "./api.js";
 const AT_ONCE = 4;
 const MOST_TRIES = 3;
 const SAVED = "twinlens-photos-1";
+// Browsers allow about five million.
+const STORAGE_CHARACTERS = 4_800_000;
 
 export const isUnfinished = (photo) => !photo.vector && !photo.problem;
 
@@ -80,15 +82,15 @@ export class Photos {
     }
   }
 
-  /** So that a reload keeps them. The browser forgets this with the tab, and has room for about a hundred. */
+  /** So that a reload keeps them. The browser forgets this with the tab. Previews get the room that vectors leave. */
   #save() {
-    const short = (name, value) => (name === "file" ? undefined : name === "vector" ? value?.map((x) => +x.toFixed(5)) : value);
-    sessionStorage.removeItem(SAVED);
-    try {
-      sessionStorage.setItem(SAVED, JSON.stringify(this.all, short));
-    } catch {
-      // There are too many.
-    }
+    let room = STORAGE_CHARACTERS;
+    const fitsIn = (value) => (room -= JSON.stringify(value ?? "").length) > 0;
+    const withVectors = this.all
+      .map((photo) => ({ ...photo, file: undefined, preview: undefined, vector: photo.vector?.map((value) => +value.toFixed(5)) }))
+      .filter(fitsIn);
+    for (const [place, saved] of withVectors.entries()) if (fitsIn(this.all[place].preview)) saved.preview = this.all[place].preview;
+    sessionStorage.setItem(SAVED, JSON.stringify(withVectors));
   }
 }
 

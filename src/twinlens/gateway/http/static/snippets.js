@@ -14,7 +14,7 @@ export function photoValue(photo, all) {
   if (photo.isSample) return { sample: photo.path };
   const isShared = all.some((other) => other !== photo && !other.isSample && other.path === photo.path);
   const isInlined = isShared || photo.isPasted || photo.file?.size > LARGEST_FILE;
-  return isInlined ? `data:image/jpeg;base64,${photo.preview}` : { path: photo.path };
+  return isInlined && photo.preview ? `data:image/jpeg;base64,${photo.preview}` : { path: photo.path };
 }
 
 const whereToRun = (fields) => (fields.some(([, value]) => value.path) ? ["# Run this in the folder that you took the photos from."] : []);
