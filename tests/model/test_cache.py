@@ -13,7 +13,8 @@ import pytest
 
 from tests.fixtures.checkpoints import reference_text_vectors
 from tests.model.families.support import TEXTS, assert_agree, refusal, vectors
-from twinlens.inference.encoder import Encoder
+from twinlens.backends import load_runtime, parse_backend
+from twinlens.inference.encoder import Choice, Encoder
 from twinlens.inference.selection import choose
 from twinlens.inputs.texts import TextPreprocessor
 from twinlens.model import cache, load_model
@@ -266,3 +267,19 @@ def test_a_torch_tower_keeps_its_weights_when_their_file_is_overwritten(tiny_sig
     expected = tower(ids)
     np.memmap(folder / "model.safetensors", mode="r+")[:] = 0
     assert torch.equal(tower(ids), expected)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime:cuda:0", "onnxruntime:tensorrt:0", "onnxruntime:coreml"])
+def test_a_provider_that_reads_its_graph_at_every_start_keeps_a_copy(
+    backend, downloaded, monkeypatch, caplog
+):
+    runtime = load_runtime("onnxruntime")
+    monkeypatch.setattr(runtime, "check", lambda _: ("fp32",))
+    monkeypatch.setattr(runtime, "_providers", lambda *_: runtime._CPU)
+    caplog.set_level("INFO")
+    for _ in range(2):
+        Encoder.open(
+            downloaded, Choice(parse_backend(backend), {"text": "fp32"}), threads=1, towers=("text",)
+        )
+        assert not (downloaded.folder / "text.weights").exists()
+    assert "Building" not in caplog.text
