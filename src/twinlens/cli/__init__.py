@@ -1,6 +1,7 @@
 """The `twinlens` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -30,6 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # NumPy would start a spinning thread for every core in every process, to compete with the encoders.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+    if "serve" not in arguments[:1]:
+        # Imports and long lists of files make many objects and little garbage.
+        gc.set_threshold(100_000)
 
     parser = argparse.ArgumentParser(prog="twinlens", description="Image and text vectors, and reranking.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -34,6 +34,10 @@ def counted(count: int, noun: str) -> str:
 
 class Bar:
     """A terminal gets a bar with an estimate, and a log a line now and then."""
+
+    _bar: Any
+    _task: Any
+    _last_line: float
 
     def __init__(self) -> None:
         self._action: str | None = None

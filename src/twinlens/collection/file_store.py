@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from twinlens.collection.changes import Changes
 from twinlens.collection.entries import Entry, Stamp
@@ -21,7 +22,7 @@ class FileStore(SqliteStore):
         self, found: Mapping[str, Entry], folders: Sequence[Path]
     ) -> tuple[list[Entry], set[str]]:
         """The files found in `folders` that are not stored as they are now, and the stored ones not found."""
-        stored = {}
+        stored: dict[str, Any] = {}
         for prefix in prefixes(folders):
             stored |= self.list_tags(prefix)
         changed = [

@@ -21,7 +21,8 @@ from twinlens.pipeline.settings import Limits
 from twinlens.system.cpus import usable_cpus
 from twinlens.wire.errors import Code, ServiceError
 
-_In, _Out = TypeVar("_In"), TypeVar("_Out")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 # The cause may pass: a decoder that ran out of time on a busy machine, or an older twinlens.
 _FAULT_SECONDS = 24 * 3600
@@ -66,7 +67,7 @@ class Indexing:
     done: Callable[[Entry, bool], None]
 
     def __post_init__(self) -> None:
-        self._unwritten: list[tuple[Entry, Record | None, Record | None]] = []
+        self._unwritten: list[tuple[Entry, Record, Record | None]] = []
         self._written_at = time.monotonic()
 
     def run(self, entries: Iterable[Entry], limits: Limits) -> None:

@@ -28,7 +28,7 @@ class Squares(Decoders):
 
     def read(self, data: bytes) -> Floats:
         """Brightness and two colour differences, as [3, side, side]."""
-        return np.tensordot(_TO_YCC, asyncio.run(self.decode(data, ())), (1, 2))
+        return np.tensordot(_TO_YCC, asyncio.run(self.decode(data, ())), (1, 2)).astype(np.float32)
 
 
 def is_same_picture(first: Floats, second: Floats, least_side: int) -> bool:
