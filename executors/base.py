@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from inspect import Parameter, Signature
 from typing import Any, ClassVar
 
 from docarray.proto.docarray_pb2 import DocumentArrayProto
@@ -28,6 +29,8 @@ _JINAS_ARGUMENTS = ("metas", "requests", "runtime_args", "workspace", "dynamic_b
 
 class StageExecutor(Executor):
     role: ClassVar[Role]
+    # Jina keeps all endpoints in one table by the class's name, and would give ours to a user's own `Index`.
+    requests_by_class: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, **arguments: Any) -> None:
         """A setting that is not among the arguments comes from its TWINLENS_* variable."""
@@ -85,3 +88,10 @@ class StageExecutor(Executor):
         count = max(number + 1, getattr(self.runtime_args, "replicas", None) or 1)
         settings = share_out(ModelSettings.among(values), count, self.role)[number]
         return build_stage(self.role, settings, Limits.among(values))
+
+
+# Jina warns of each argument that a signature does not name, as if it had no effect.
+_named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *STAGE_FIELDS)]
+vars(StageExecutor.__init__)["__signature__"] = Signature(
+    [*_named, Parameter("others", Parameter.VAR_KEYWORD)]
+)

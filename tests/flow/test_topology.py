@@ -89,11 +89,29 @@ def test_a_port_in_use(model_flags, server, owner):
     )
 
 
-def test_an_executor_that_cannot_load(model_flags, tmp_path):
-    flow = write_flow(tmp_path, extra=[(4, {"name": "store", "uses": "tests.flow.executors.Indexer"})])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (
+            {"extra": [(4, {"name": "store", "uses": "tests.flow.executors.Indexer"})]},
+            "store/rep-0 did not start: TypeError",
+        ),
+        ({"rank": {"uses": "mine/config.yml"}}, "rank/rep-0 did not start: its own @requests"),
+    ],
+)
+def test_an_executor_that_cannot_load(model_flags, tmp_path, changes, cause):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.yml").write_text("jtype: Mine\npy_modules: [mine.py]")
+    (tmp_path / "mine/mine.py").write_text(
+        "import jina, twinlens.executors\n"
+        "class Mine(twinlens.executors.Rank):\n"
+        "    @jina.requests(on='/rank')\n"
+        "    def mine(self, **_): pass"
+    )
+    flow = write_flow(tmp_path, **changes)
     run = run_twinlens("serve", flow, *model_flags, "--port=0", "--http-port=0")
     assert run.returncode == 1
-    assert run.stderr.splitlines()[-1].startswith("twinlens: store/rep-0 did not start: TypeError")
+    assert run.stderr.splitlines()[-1].startswith(f"twinlens: {cause}")
 
 
 def test_a_large_machine_gets_more_processes_except_where_the_user_gave_a_number(serving, tmp_path):

@@ -13,10 +13,11 @@ from docarray import Document
 from tests.fixtures.servers import as_documents, environment, eventually, png, request_of, send, write_flow
 from twinlens import Client
 
+# Its class has the name of one of ours.
 RENAME = """
 from jina import Executor, requests
 
-class Rename(Executor):
+class Index(Executor):
     @requests
     def rename(self, docs, **kwargs):
         for doc in docs:
@@ -29,7 +30,7 @@ class Rename(Executor):
 def store(serving, tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
     (folder / "rename.py").write_text(RENAME)
-    first = {"name": "rename", "uses": "Rename", "py_modules": ["rename.py"]}
+    first = {"name": "rename", "uses": {"jtype": "Index", "py_modules": ["rename.py"]}}
     between = {"name": "check", "uses": "tests.flow.executors.NeedsTensors"}
     last = {
         "name": "store",
@@ -81,6 +82,12 @@ def test_failed_items_never_reach_an_executor_and_come_back_in_their_places(stor
     assert errors.keys() & stored_ids(store) == {"good", "good chunk"}
 
 
+def test_an_error_that_a_client_sends_back_does_not_take_a_document_past_an_executor(store, client):
+    stale = Document(text="a kitty", tags={"twinlens": {"error": "earlier", "code": "timeout"}})
+    (doc,) = as_documents(call(store, "/encode", stale))
+    np.testing.assert_allclose(doc.embedding, client.encode("a cat"), atol=1e-5)
+
+
 def test_an_exceptions_message_reaches_the_log_and_not_the_caller(store):
     with pytest.raises(grpc.RpcError) as caught:
         call(store, "/fail", Document(text="the table is locked"))
@@ -129,7 +136,10 @@ def test_under_jinas_own_runtime_ours_take_arguments_and_replicas_pin_their_own_
     client, tiny_siglip2, cache_dir, tmp_path
 ):
     command = [sys.executable, "-c", STOCK_RUN, tmp_path / "out", tiny_siglip2, cache_dir]
-    subprocess.run(command, input=png(1), env=environment(), check=True, timeout=120)
+    run = subprocess.run(
+        command, input=png(1), env=environment(), check=True, timeout=120, stdout=subprocess.PIPE
+    )
+    assert b"given arguments" not in run.stdout
     sigmoids, devices = json.loads((tmp_path / "out").read_text())
     expected = {match.candidate: match.sigmoid for match in client.rank(png(1), ["tree", "a cat"])}
     assert sigmoids == pytest.approx(expected, abs=1e-4)

@@ -53,6 +53,9 @@ def stages(topology, model):
             {"encode": {"uses_with": {"resize": "crop"}}, "preprocess": {"uses_with": {"resize": "squash"}}},
             "disagree",
         ),
+        ({"encode": {"uses": {"jtype": "Encode", "with": "cpu"}}}, "keys under `with`"),
+        ({"encode": {"uses": {"with": {}}}}, "needs a `jtype`"),
+        ({"settings": {"stall_timeout": float("inf")}}, "stall_timeout"),
         ({"rank": {"name": "ranker", "uses": "Mine"}}, "in that order"),
         ({"extra": [(4, {"name": "hub", "uses": "jinahub://Thing"})]}, "must be a local"),
     ],
@@ -100,6 +103,39 @@ def test_a_model_given_to_any_of_our_executors_is_the_one_served(topology, tmp_p
     found = topology(**{role: changes[way]})
     assert (list(found.models), found.limits.max_pixels) == (["org/x"], 9)
     assert {(each.settings.model, each.settings.resize) for each in found.deployments} == {("org/x", "crop")}
+
+
+@pytest.mark.parametrize("key", ["0123", "1.10", "1_000"])
+def test_a_key_that_looks_like_a_number_stays_as_written(tmp_path, key):
+    (tmp_path / "flow.yml").write_text(f"jtype: Flow\nwith: {{api_key: {key}}}")
+    assert load_topology(str(tmp_path / "flow.yml"), {}).server.key == key
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "jtype: Index\npy_modules: [mine.py]\ndescription: mine",
+        "jtype: Rank\nmetas: {py_modules: mine.py}",
+        "!Index\npy_modules: [mine.py]\nwith:\n  debug: ${{ ENV.OWN_DEBUG }}",
+    ],
+)
+def test_a_users_executor_is_not_taken_for_ours_of_the_same_name(topology, tmp_path, config):
+    (tmp_path / "config.yml").write_text(config)
+    mine = {"name": "index", "uses": "config.yml", "env": {"OWN_DEBUG": True}}
+    found = topology(extra=[(4, mine), (5, {"name": "ours", "uses": "Index"})])
+    assert [each.role for each in found.deployments[4:]] == [None, "index"]
+    assert stages(found, DEFAULT_MODEL)[4:] == [["index"], ["ours"]]
+
+
+def test_an_encode_executors_settings_leave_other_models_alone(topology):
+    big = {"name": "big", "uses": ENCODE, "uses_with": {"model": "org/b"}}
+    found = topology(extra=[(3, big)], encode={"uses_with": {"resize": "crop"}})
+    assert [each.resize for each in found.models.values()] == ["crop", None]
+
+
+def test_external_hosts_may_be_separated_by_commas_as_in_jina(topology):
+    found = topology(encode={"external": True, "host": "a, b", "port": 1})
+    assert found.deployments[2].entry.addresses == [("a", 1), ("b", 1)]
 
 
 def test_flags_beat_variables_and_variables_beat_the_yaml(tmp_path, monkeypatch):

@@ -125,7 +125,8 @@ class Pipeline:
                 message = await link.call(message, kind, items, attempts)
             elif link.serves(endpoint):
                 message = as_request(message)
-                failed = FailedDocuments(docs_of(message))
+                # Before split nothing has failed: an error there is one that the client has sent back.
+                failed = FailedDocuments([] if link in self._before else docs_of(message))
                 # An executor may take a request with no documents to mean all of its own.
                 if docs_of(message) or not failed:
                     message = as_request(await link.call(message, kind, items, attempts))

@@ -125,7 +125,7 @@ class Limits(Part):
     """Request bytes admitted at once, counted the same way. By default, at least 8 MiB for each processor."""
     fetch_timeout: PositiveFloat = 10
     """Seconds allowed for fetching one image URL."""
-    stall_timeout: Annotated[float, Field(ge=2)] = 30
+    stall_timeout: Annotated[float, Field(ge=2, le=10_000_000)] = 30
     """Seconds without an answer after which a replica, a decoder or a device is restarted."""
 
 

@@ -91,7 +91,7 @@ class Topology:
     def stages_of(self, model: str) -> list[list[Deployment]]:
         """What a request for this model passes. Deployments in one role share the work of one stage."""
         own = (each for each in self.deployments if each.model in (None, model))
-        return [list(group) for _, group in itertools.groupby(own, lambda each: each.role or each.name)]
+        return [list(group) for _, group in itertools.groupby(own, lambda each: each.role or id(each))]
 
 
 def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
@@ -110,8 +110,13 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
     immich, overrides = settle_for_immich(shared, overrides)
     names = _model_names((shared | overrides).get("model"), entries, own)
 
+    def models_of(entry: Entry) -> list[str]:
+        if entry.role in MODEL_ROLES:
+            return _models_of(entry, names, entries, own)
+        return [own[entry.name]["model"]] if "model" in own[entry.name] else names
+
     def settings(model: str, entry: Entry | None = None) -> ModelSettings:
-        concerned = (each for each in own.values() if each.get("model", model) == model)
+        concerned = (own[each.name] for each in entries if model in models_of(each))
         agreed = _agreed(concerned, ModelSettings.model_fields.keys() - _OWN_SETTINGS.keys())
         return ModelSettings.among(
             shared | agreed | (own[entry.name] if entry else {}) | overrides | {"model": model}
@@ -119,8 +124,7 @@ def load_topology(flow: str | None, flags: Mapping[str, Any]) -> Topology:
 
     deployments = []
     for entry in entries:
-        one = own[entry.name].get("model", names[0]) if entry.role == "index" else names[0]
-        models = _models_of(entry, names, entries, own) if entry.role in MODEL_ROLES else [one]
+        models = models_of(entry)[: None if entry.role in MODEL_ROLES else 1]
         for model in models:
             name = entry.name if model == models[0] else f"{entry.name}_{names.index(model) + 1}"
             deployments.append(Deployment(name, entry, settings(model, entry)))

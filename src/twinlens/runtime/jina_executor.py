@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from twinlens.executors import StageExecutor  # isort: skip  (imports Jina without its side effects)
+from twinlens.executors import Index, StageExecutor  # isort: skip  (imports Jina without its side effects)
 from jina.parsers import set_pod_parser
 from jina.serve.executors import BaseExecutor
 from jina.serve.runtimes.worker.request_handling import WorkerRequestHandler
@@ -21,6 +21,7 @@ from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Request
 
 _DEFAULT = "/default"
+_USUAL_MODULES = {each.__module__ for each in (BaseExecutor, StageExecutor, Index)}
 
 
 def _how_to_load(entry: Entry, folder: Path) -> dict[str, Any]:
@@ -43,6 +44,8 @@ def load_subclass(entry: Entry, folder: Path, name: str, stage: Stage) -> StageE
         raise ServiceError(
             Code.SETUP, f"its name is kept for twinlens.executors.{entry.name.title()} and subclasses"
         )
+    if {method.fn.__module__ for method in executor.requests.values()} - _USUAL_MODULES:
+        raise ServiceError(Code.SETUP, "its own @requests methods would never be called: override `process`")
     return executor
 
 
