@@ -15,6 +15,7 @@ import twinlens
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
 from tests.fixtures.servers import environment, eventually, picture, png
 from twinlens import ItemErrors, ServiceError
+from twinlens.inference.encoder import Encoder
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,26 @@ def test_it_gives_the_librarys_vectors_from_threads_and_inside_an_event_loop(loa
         np.testing.assert_allclose(caught.value.vectors[0], text, atol=1e-4)
     with pytest.raises(ServiceError, match="closed"):
         model.encode("a cat")
+
+
+def test_a_tower_may_be_unloaded_before_the_other_has_loaded(load, monkeypatch):
+    opened, closed, open_tower, close = [], [], Encoder.open, Encoder.close
+
+    def open_late(*arguments, **options):
+        eventually(lambda: len(closed) == len(opened))
+        opened.append(open_tower(*arguments, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(Encoder, "open", open_late)
+    monkeypatch.setattr(Encoder, "close", lambda self: closed.append(close(self)))
+    with load(idle_timeout=0.05) as model:
+        assert model.encode(png(1)).shape == (64,)
+
+
+def test_a_path_object_on_the_import_path_does_not_stop_the_decoders(load, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    with load() as model:
+        assert model.encode(png(1)).shape == (64,)
 
 
 def test_dropping_it_ends_its_decoders(load):

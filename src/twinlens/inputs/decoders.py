@@ -142,7 +142,10 @@ def _settle(result: asyncio.Future[Pixels], outcome: Pixels | Exception) -> None
 class _Process:
     def __init__(self, settings: _Settings) -> None:
         ours, theirs = socket.socketpair()
-        variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path))),
+            "OPENBLAS_NUM_THREADS": "1",
+        }
         with ours, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "twinlens.inputs.decoder_main"],

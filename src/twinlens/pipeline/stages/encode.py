@@ -41,20 +41,25 @@ class Encode(Stage):
     def __init__(self, model: Model, settings: ModelSettings, stall_timeout: float) -> None:
         self.spec, self._model, self._stall_timeout = model.spec, model, stall_timeout
         choice = choose_for(model, settings)
-        load = partial(
-            Encoder.open, model, choice, threads=settings.usable_threads, options=settings.backend_options
-        )
+        threads, options = settings.usable_threads, settings.backend_options
+        batch_sizes, descriptions, concurrencies = {}, {}, set()
+
+        def load(tower: Tower) -> Encoder:
+            encoder = Encoder.open(model, choice, threads=threads, options=options, towers=(tower,))
+            # Noted now, since this tower may be unloaded again before the next is loaded.
+            batch_sizes[tower], descriptions[tower] = encoder.batch_size(tower), encoder.description
+            concurrencies.add(encoder.concurrency)
+            return encoder
+
         self._towers = {
-            tower: Unloadable(partial(load, towers=(tower,)), settings.idle_timeout, Encoder.close)
+            tower: Unloadable(partial(load, tower), settings.idle_timeout, Encoder.close)
             for tower in settings.towers
         }
-        encoders = {tower: each.value for tower, each in self._towers.items() if each.value}
-        batch_sizes = {tower: encoder.batch_size(tower) for tower, encoder in encoders.items()}
-        concurrency = max(encoder.concurrency for encoder in encoders.values())
+        concurrency = max(concurrencies)
         self._batcher = Batcher(batch_sizes, concurrency)
         self._device_fault: str | None = None
         self._status = {
-            "device": _joined({tower: encoder.description for tower, encoder in encoders.items()}),
+            "device": _joined(descriptions),
             "passed_over": choice.passed_over,
             "batch": batch_sizes,
             "concurrency": concurrency,
