@@ -5,14 +5,17 @@ from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import clip_client
+import grpc
 import httpx
 import numpy as np
 import psutil
 import pytest
 
 from tests.fixtures.checkpoints import reference_image_vectors, reference_text_vectors
-from tests.fixtures.servers import eventually, picture, png
+from tests.fixtures.servers import eventually, picture, png, request_of
 from twinlens import Client, ServiceError
+from twinlens.wire.messages import FAILED, STREAM_METHOD, Doc, Request
+from twinlens.wire.requests import read_model_info
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,14 @@ def test_each_model_scores_in_its_own_way_and_an_unknown_one_is_refused(both, ti
     assert sigmoid(None) > 0 and sigmoid(str(tiny_clip)) is None
     with Client(both.grpc, model="other") as client, pytest.raises(ServiceError, match="not 'other'"):
         client.encode("a cat")
+
+
+def test_a_failed_reply_in_a_stream_names_the_model_that_was_asked(both, tiny_clip):
+    request = request_of([Doc(blob=b"junk")], f"/encode/{tiny_clip.name}")
+    with grpc.insecure_channel(both.grpc.removeprefix("grpc://")) as channel:
+        (data,) = channel.stream_stream(STREAM_METHOD)(iter([request.SerializeToString()]))
+    reply = Request.FromString(data)
+    assert (reply.header.status.code, read_model_info(reply).model) == (FAILED, str(tiny_clip))
 
 
 def test_towers_unload_apart_and_calls_that_race_an_unload_are_not_lost(both):

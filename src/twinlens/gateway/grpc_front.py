@@ -25,7 +25,7 @@ from twinlens.wire.messages import (
     Request,
     Status,
 )
-from twinlens.wire.requests import write_model_info
+from twinlens.wire.requests import ModelInfo, write_model_info
 
 # A stream holds at least two requests, so that the next is ready when one ends, and at most this many.
 _MOST_AHEAD = 32
@@ -36,6 +36,7 @@ _LONG_MESSAGE_BYTES = 32 << 20
 class _Started(NamedTuple):
     # Becomes the reply if the request fails.
     blank: Request
+    model: ModelInfo
     answer: asyncio.Future[Request]
     held: ExitStack
 
@@ -123,10 +124,11 @@ class _Front:
                 return None
             request, size = parse_within_limits(data, self._service.limits), len(data)
             del data
-            blank = Request(header=request.header)
+            blank, model = Request(header=request.header), self._service.pipeline(None).info
             answer: asyncio.Future[Request]
             try:
                 job = self._service.check(request, size, peer)
+                model = job.pipeline.info
                 # Past two requests, a stream holds no more than keeps the devices busy, or than one large request.
                 filled = job.load.items / (2 * job.pipeline.depth(job.load.kind))
                 share = max(1 / _MOST_AHEAD, filled, 2.5 * self._admission.share(job.load))
@@ -140,7 +142,7 @@ class _Front:
                 answer.set_exception(error.with_traceback(None))
             answer.add_done_callback(_ignore_outcome)
             held.callback(answer.cancel)
-            return _Started(blank, answer, held.pop_all())
+            return _Started(blank, model, answer, held.pop_all())
 
     async def _reply(self, entry: _Started) -> bytes:
         try:
@@ -151,14 +153,14 @@ class _Front:
         failed = entry.blank
         failed.header.status.CopyFrom(Status(code=FAILED, description=error.message))
         failed.header.status.exception.name = error.code.value
-        write_model_info(failed, self._service.pipeline(None).info)
+        write_model_info(failed, entry.model)
         return failed.SerializeToString()
 
 
 def _peer(context: Any) -> Peer:
-    """gRPC writes it as ipv4:127.0.0.1:50000."""
+    """gRPC writes it as ipv4:127.0.0.1:50000, or as "unknown" once the caller has hung up."""
     host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
-    return to_peer(host, port)
+    return to_peer(host, port or 0)
 
 
 def _ignore_outcome(done: asyncio.Future[Any]) -> None:
