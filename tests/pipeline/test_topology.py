@@ -56,6 +56,8 @@ def stages(topology, model):
         ({"encode": {"uses": {"jtype": "Encode", "with": "cpu"}}}, "keys under `with`"),
         ({"encode": {"uses": {"with": {}}}}, "needs a `jtype`"),
         ({"settings": {"stall_timeout": float("inf")}}, "stall_timeout"),
+        ({"encode": {"workspace": "here"}}, "workspace would have no effect"),
+        ({"flags": {"stage": "encode", "backend": "torch:cuda:0,torch:cuda:1"}}, "takes one back end"),
         ({"rank": {"name": "ranker", "uses": "Mine"}}, "in that order"),
         ({"extra": [(4, {"name": "hub", "uses": "jinahub://Thing"})]}, "must be a local"),
     ],

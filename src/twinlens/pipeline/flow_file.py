@@ -127,6 +127,8 @@ def read_flow(path: Path) -> tuple[dict[str, Any], list[Entry]]:
             raise ServiceError(
                 Code.SETUP, f"executor {entry.name} serves every endpoint, so it takes no uses_requests"
             )
+        if entry.own_class and (ignored := entry.model_fields_set & {"workspace", "uses_metas"}):
+            raise ServiceError(Code.SETUP, f"{min(ignored)} would have no effect on executor {entry.name}")
         entries.append(entry)
     return settings, entries
 

@@ -233,3 +233,6 @@ def _check(topology: Topology) -> None:
         raise ServiceError(Code.SETUP, "a model has one Index executor: for more processes, give it replicas")
     if topology.server.stage is not None:
         refuse_unknown_keys([topology.server.stage], [GATEWAY, *names], "stage")
+    for each in topology.deployments:
+        if each.name == topology.server.stage and each.role == "encode" and len({*each.settings.backend}) > 1:
+            raise ServiceError(Code.SETUP, "a stage that runs alone takes one back end: start one for each")
