@@ -25,7 +25,7 @@ from twinlens.wire.requests import Capacity
 
 
 def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Session:
-    """A model in this process, with the client's `encode`, `stream`, `rank`, `classify` and `info`. Threads may share it.
+    """A model in this process, with the client's methods, such as `encode` and `rank`. Threads may share it.
 
     `settings` are those of the server that concern the model or its inputs, such as `backend`, `precision` and
     `towers`. Closing it, or dropping it, gives its memory back.
