@@ -89,8 +89,8 @@ def lone_ms(encode: Callable[[str], object], prompts: Iterator[str]) -> float:
     return 1000 * statistics.median(seconds_taken(encode, prompt) for prompt in islice(prompts, TEXTS))
 
 
-def write_folder(model: str, folder: Path, *, newer: bool = False) -> None:
-    """With the older generation of graphs unless `newer`, and the configuration of open_clip's SigLIP."""
+def write_folder(model: str, folder: Path) -> None:
+    """With the older generation of graphs, and the configuration of open_clip's SigLIP."""
     from huggingface_hub import snapshot_download
     from tests.model.families.foreign import write_immich
 
@@ -113,5 +113,4 @@ def write_folder(model: str, folder: Path, *, newer: bool = False) -> None:
         config=config,
         preprocess=preprocess,
         tokenizer=Path(files),
-        newer=newer,
     )
