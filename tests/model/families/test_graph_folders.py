@@ -196,12 +196,13 @@ def test_a_name_downloads_immichs_repository_and_a_compiled_file_only_when_asked
         (published / name).write_text(name)
     fake_hub.repositories["immich-app/ViT-B-16-SigLIP__webli"] = published
 
-    model = load_model("ViT-B-16-SigLIP::webli", tmp_path / "cache")
+    model = load_model("ViT-B-16-SigLIP::webli", tmp_path / "cache", resize="squash")
     assert_agree(vectors(model), older.expected)
     assert not set(compiled) & set(fake_hub.fetched)
 
     fake_hub.fetched.clear()
     model = load_model("ViT-B-16-SigLIP__webli", tmp_path / "cache")
+    assert model.spec.fingerprint == load_model(str(older.folder), tmp_path, resize="crop").spec.fingerprint
     for _ in range(2):
         assert find_network(model, "", [compiled[1]], "convert it").read_text() == compiled[1]
     assert fake_hub.fetched == [compiled[1]]
