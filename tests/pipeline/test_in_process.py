@@ -64,6 +64,12 @@ def test_a_path_object_on_the_import_path_does_not_stop_the_decoders(load, monke
         assert model.encode(png(1)).shape == (64,)
 
 
+def test_of_a_servers_several_models_it_takes_the_first(tiny_siglip2, cache_dir, monkeypatch):
+    monkeypatch.setenv("TWINLENS_MODEL", f"{tiny_siglip2},org/other")
+    with twinlens.load(cache_dir=cache_dir, backend="onnxruntime:cpu", precision="fp32") as model:
+        assert model.info().model == str(tiny_siglip2)
+
+
 def test_dropping_it_ends_its_decoders(load):
     before = set(psutil.Process().children())
     model = load()

@@ -12,10 +12,12 @@ from twinlens.pipeline.flow_file import ROLES, Role
 from twinlens.pipeline.link import Message
 from twinlens.pipeline.pipeline import Pipeline
 from twinlens.pipeline.settings import (
+    DEFAULT_MODEL,
     STAGE_FIELDS,
     Limits,
     ModelSettings,
     from_variables,
+    listed_models,
     refuse_unknown_keys,
 )
 from twinlens.pipeline.stages import Stage, build_stage
@@ -31,7 +33,11 @@ def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Sessio
     `towers`. Closing it, or dropping it, gives its memory back.
     """
     refuse_unknown_keys(settings, [name for name in STAGE_FIELDS if name != "index"], "setting")
-    values = from_variables() | settings | ({} if model is None else {"model": os.fspath(model)})
+    values = from_variables() | settings
+    # A server's variable may list several, of which the first is the default.
+    values["model"] = (
+        listed_models(values.get("model", DEFAULT_MODEL))[0] if model is None else os.fspath(model)
+    )
     return Session(_Transport(ModelSettings.among(values), Limits.among(values)))
 
 

@@ -205,6 +205,12 @@ def variable(name: str) -> str:
     return f"TWINLENS_{name.upper()}"
 
 
+def listed_models(setting: Any) -> list[str]:
+    """The names in the `model` setting. A folder's own name may hold a comma."""
+    is_one = not isinstance(setting, list) and (os.path.isdir(str(setting)) or "," not in str(setting))  # noqa: PTH112
+    return list(dict.fromkeys(map(str, [setting] if is_one else from_commas(setting) or [""])))
+
+
 def from_variables() -> dict[str, str]:
     return {name: value for name in FIELDS if (value := os.environ.get(variable(name)))}
 

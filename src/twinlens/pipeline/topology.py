@@ -1,7 +1,6 @@
 """A Flow as data: its models, its stages in order, and each replica's settings."""
 
 import itertools
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +17,8 @@ from twinlens.pipeline.settings import (
     Limits,
     ModelSettings,
     ServerSettings,
-    from_commas,
     from_variables,
+    listed_models,
     refuse_unknown_keys,
     variable,
 )
@@ -198,9 +197,7 @@ def _model_names(listed: Any, entries: list[Entry], own: dict[str, dict[str, Any
             (named[name] for name in named if name not in others), DEFAULT_MODEL
         )
         return list(dict.fromkeys([default, *named.values()]))
-    # A folder's name may hold a comma.
-    is_one = not isinstance(listed, list) and (os.path.isdir(str(listed)) or "," not in str(listed))  # noqa: PTH112
-    names = list(dict.fromkeys(map(str, [listed] if is_one else from_commas(listed) or [""])))
+    names = listed_models(listed)
     for executor, model in named.items():
         if model not in names:
             raise ServiceError(
