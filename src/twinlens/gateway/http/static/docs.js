@@ -23,7 +23,9 @@ function typeName(given) {
   if (schema.title === "Item") return "Item";
   if (schema.anyOf) return schema.anyOf.filter((each) => each.type !== "null").map(typeName).join(" | ");
   if (schema.enum || schema.const) return (schema.enum ?? [schema.const]).map((each) => `"${each}"`).join(" | ");
-  return schema.type === "array" ? `${typeName(schema.items)}[]` : schema.type;
+  if (schema.type !== "array") return schema.type ?? "any";
+  const item = typeName(schema.items ?? {});
+  return item.includes("|") ? `(${item})[]` : `${item}[]`;
 }
 
 /** A row for each field, with those of nested objects under names such as data[].index. */
