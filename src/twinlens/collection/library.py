@@ -145,15 +145,15 @@ class Library:
     def picture(self, id: str) -> Picture:
         """Raises NOT_FOUND unless it is indexed and in this folder."""
         if not (paths := self._paths_by_id):
-            paths = self._paths_by_id = {_picture(entry).id: path for path, entry in self._found.items()}
+            paths = self._paths_by_id = {picture_of(entry).id: path for path, entry in self._found.items()}
         if not (entry := self._indexed.get(paths.get(id, ""))):
             raise ServiceError(Code.NOT_FOUND, "no indexed picture has that id")
-        return _picture(entry)
+        return picture_of(entry)
 
     def listing(self, limit: int) -> list[Picture]:
         """The indexed pictures, from the one modified last."""
         entries = sorted(self._indexed.copy().values(), key=lambda entry: -Stamp.parse(entry.stamp).modified)
-        return list(map(_picture, entries[:limit]))
+        return list(map(picture_of, entries[:limit]))
 
     def vector(
         self,
@@ -183,7 +183,7 @@ class Library:
             for asked in (limit * 4**power for power in count()):
                 matches = store.search(vector, asked, prefix=prefix)
                 present = [
-                    (_picture(indexed[path]), cosine) for path, cosine, _ in matches if path in indexed
+                    (picture_of(indexed[path]), cosine) for path, cosine, _ in matches if path in indexed
                 ]
                 if len(present) >= limit or len(matches) < asked:
                     break
@@ -201,7 +201,7 @@ class Library:
             ) as done,
         ):
             for number, (_, found) in enumerate(done, 1):
-                groups += [[_picture(indexed[path]) for path in paths] for paths in found]
+                groups += [[picture_of(indexed[path]) for path in paths] for paths in found]
                 progress("comparing", number, len(clusters))
         return sorted(groups, key=lambda group: group[0].name)
 
@@ -239,6 +239,6 @@ class Library:
             return self._model
 
 
-def _picture(entry: Entry) -> Picture:
+def picture_of(entry: Entry) -> Picture:
     file = to_blob(f"{entry.path}\0{Stamp.parse(entry.stamp).status}")
     return Picture(hashlib.blake2b(file, digest_size=12).hexdigest(), entry.name, entry.path)

@@ -18,7 +18,7 @@ from fastapi import APIRouter, Depends, FastAPI, Header, Response
 from pydantic import NonNegativeInt
 
 from twinlens.collection.entries import Entry
-from twinlens.collection.library import Library, Picture, _picture
+from twinlens.collection.library import Library, Picture, picture_of
 from twinlens.collection.pixels import SIDE, Squares
 from twinlens.collection.walk import image_stamp
 from twinlens.gateway.http.gate import Gate
@@ -106,7 +106,7 @@ def _printable(name: str | Path) -> str:
 def _content(picture: Picture) -> bytes:
     """Only of the file that was indexed, and not of one that has taken its place."""
     with suppress(OSError, ValueError):
-        if _picture(Entry(picture.name, picture.path, str(image_stamp(picture.path)))) == picture:
+        if picture_of(Entry(picture.name, picture.path, str(image_stamp(picture.path)))) == picture:
             return Path(picture.path).read_bytes()
     raise ServiceError(Code.NOT_FOUND, "the file has changed or gone since it was indexed")
 
