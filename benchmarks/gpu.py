@@ -1,6 +1,7 @@
 """twinlens on a GPU, through each interface, beside transformers in eager fp16.
 
 That runs bare, and behind one Jina executor as clip-as-service runs it.
+A model that has only ONNX graphs has no baseline.
 
 python -m benchmarks gpu --model random-clip-b16
 """
@@ -9,9 +10,8 @@ import asyncio
 import io
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import cycle, islice
 from typing import Any
 
@@ -26,14 +26,14 @@ from benchmarks.peers import through_clip_client
 from benchmarks.processes import free_port, listening, stock_flow
 from benchmarks.reference import Reference
 from benchmarks.setup import Setup, seconds_taken
+from benchmarks.towers import compare, encode_stage, rate
 from twinlens import Client
-from twinlens.inference.encoder import Encoder
-from twinlens.inference.selection import choose
-from twinlens.model import Model, load_model
+from twinlens.backends import parse_backend
+from twinlens.model import load_model
+from twinlens.model.checkpoint import Checkpoint
 from twinlens.pipeline.settings import ModelSettings, from_variables
 from twinlens.probes import workload
 from twinlens.runtime.local import LocalServer
-from twinlens.system.cpus import usable_cpus
 
 BATCH, PREPROCESS_THREADS, HTTP_CALLERS, LONE_CALLS = 32, 4, 64, 21
 SMALL, LARGE = "500x375 JPEGs/s", "12 MP JPEGs/s"
@@ -89,25 +89,20 @@ def run(setup: Setup) -> list[dict[str, Any]]:
         vectors, device = {kind: client.encode(files) for kind, files in samples.items()}, server.devices[0]
 
     model = load_model(setup.model, ModelSettings.among(from_variables()).cache_dir)
+    backend = device.split()[0]
     stage, theirs = "images/s, the encode stage alone", {}
-    ours[stage] = encode_stage(model, device.split()[0], setup.seconds)
-    if (model.source / "config.json").exists() and not (model.source / "visual").exists():
+    ours[stage] = encode_stage(model, backend, setup.seconds)
+    if Checkpoint(model.spec.name, model.source).layout.module == "huggingface":
         theirs = behind_jina(setup, {SMALL: small, LARGE: large}) | {stage: bare(setup, pool[:BATCH])}
         reference = Reference(setup.model)
         for kind, files in samples.items():
             cosines = np.vecdot(vectors[kind], reference.vectors("image", [*map(io.BytesIO, files)]))
             ours[f"least cosine to fp32, {kind.removesuffix('/s')}"] = f"{cosines.min():.5f}"
+    ours |= compare(model, parse_backend(backend), setup.seconds)
     return [
         *(row(figure, value, theirs.get(figure)) for figure, value in ours.items()),
         row("device", device),
     ]
-
-
-def rate(seconds_for: Callable[[int], float], seconds: float, least: int = 64) -> float:
-    """A first round warms up, a second finds how many items fill the time, and the third counts."""
-    seconds_for(least)
-    count = least * max(1, round(seconds / seconds_for(least)))
-    return count / seconds_for(count)
 
 
 async def end_to_end(
@@ -171,16 +166,3 @@ def bare(setup: Setup, photos: list[bytes]) -> float:
     return rate(
         lambda count: seconds_taken(list, map(eager.encode, [pixels] * (count // BATCH))), setup.seconds
     )
-
-
-def encode_stage(model: Model, backend: str, seconds: float) -> float:
-    threads, probes = usable_cpus(), model.reference("image").inputs
-    choice = choose(model, backend, threads=threads, towers=("image",))
-    opened = Encoder.open(model, choice, threads=threads, towers=("image",))
-    with closing(opened) as encoder, ThreadPoolExecutor(encoder.concurrency) as calls:
-        ready = np.resize(probes, (encoder.batch_size("image"), *probes.shape[1:]))
-
-        def encode(count: int) -> None:
-            list(calls.map(lambda batch: encoder.encode("image", batch), [ready] * (count // len(ready))))
-
-        return rate(lambda count: seconds_taken(encode, count), seconds, len(ready) * encoder.concurrency)

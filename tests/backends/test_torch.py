@@ -41,6 +41,18 @@ def test_the_contract(device, model, tower):
         check_backend(backend, model, tower, least_cosine=0.9999 if precision == "fp32" else 0.999)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
+@pytest.mark.parametrize("trial", [False, True])
+def test_large_batches_on_a_card(trial, model):
+    runtime = load_runtime("torch")
+    placement = Placement(
+        parse_backend("torch:cuda:0"), "fp16", 1, trial=trial, variant=runtime.LARGE_BATCHES
+    )
+    backend = runtime.open_backend(model, "image", placement)
+    assert backend.batch_sizes[-1] == 128
+    check_backend(backend, model, "image", least_cosine=0.999)
+
+
 @pytest.mark.parametrize("tower", TOWERS)
 def test_a_tower_never_reads_a_value_back_which_a_cuda_graph_could_not_record(model, tower):
     """Tensors on the meta device have no values, so any such read raises."""

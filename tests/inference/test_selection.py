@@ -186,6 +186,13 @@ def test_the_processor_is_timed_beside_a_gpu_only_if_it_could_win(
     assert len(on_the_processor) == trials + 2 * (winner == "openvino:CPU")  # the winner opens once more
 
 
+@pytest.mark.parametrize(("fp16_cosine", "expected"), [(0.9999, "fp16"), (0.995, "bf16")])
+def test_an_nvidia_card_tries_bf16_only_if_fp16_strays(fp16_cosine, expected, device, model):
+    device.ways = {"fp32": (4, 1), "fp16": (1, fp16_cosine), "bf16": (1, 0.9995)}
+    assert choose(model, "torch:cuda:0", threads=1, towers=("image",)).precisions == {"image": expected}
+    assert (("torch:cuda:0", "image", "bf16") in device.tried) == (expected == "bf16")
+
+
 def test_a_remembered_choice_imports_no_runtime(tiny_clip, cache_dir):
     choose(load_model(str(tiny_clip), cache_dir), "cpu", threads=1)
     script = (

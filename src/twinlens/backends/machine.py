@@ -5,11 +5,12 @@ import platform
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 
 from twinlens.backends import socs
-from twinlens.backends.devices import BackendSpec, Kind
+from twinlens.backends.devices import AUTOMATIC, BackendSpec, Kind, parse_backend
 
 ROOT = Path("/")
 OPENCL_DRIVERS = "etc/OpenCL/vendors/*.icd"
@@ -42,6 +43,15 @@ def has_device(kind: Kind) -> bool:
         return False
     on_the_bus = any(card.startswith(_PCI_VENDORS.get(kind, ())) for card in _graphics_cards())
     return on_the_bus or bool(find_files(*_DRIVER_FILES.get(kind, ())))
+
+
+def decoding_card(backend: str) -> str:
+    """The NVIDIA card that this back end may use, as torch names it, if the library to decode there is installed."""
+    specs = map(parse_backend, AUTOMATIC.get(backend, [backend]))
+    spec = next((spec for spec in specs if spec.kind in (Kind.CUDA, Kind.TENSORRT)), None)
+    if spec and find_spec("nvidia") and find_spec("nvidia.nvimgcodec") and has_device(Kind.CUDA):
+        return f"cuda:{spec.device.partition(':')[2] or 0}"
+    return ""
 
 
 def find_files(*patterns: str) -> list[str]:

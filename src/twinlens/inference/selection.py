@@ -189,6 +189,8 @@ class _Contest:
         best: _Result | None = None
         failures: dict[Precision, ServiceError] = {}
         for way in self._ways(spec):
+            if spec.kind is Kind.CUDA and best and best.agrees and (best.way[0], way[0]) == ("fp16", "bf16"):
+                continue  # as fast there, and less exact
             try:
                 result = self._measure(spec, tower, way, best.seconds if best and best.agrees else math.inf)
             except ServiceError as error:

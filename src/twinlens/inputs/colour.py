@@ -34,6 +34,7 @@ class Colours:
             profile = _Profile(tone_map, can_wait=not image.has_transparency_data)
         self._early = profile.transform if profile and not profile.can_wait else None
         self._late = profile.transform if profile and profile.can_wait else None
+        self.converts_first = self._early is not None
         # Whether the background showed in a strip so far. Many opaque pictures have an alpha channel.
         self.shows_background = False
 

@@ -14,9 +14,10 @@ from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
 from twinlens.inputs.limits import HeavyImage
 from twinlens.inputs.previews import Previewer
 from twinlens.inputs.shared_images import SharedImage
-from twinlens.inputs.spec import Preview
+from twinlens.inputs.spec import ImageSpec, Preview
 from twinlens.system.allocator import keep_buffers_on_the_heap
 from twinlens.system.logs import as_service_error
+from twinlens.wire.errors import Code, ServiceError
 
 
 def main() -> None:
@@ -24,14 +25,18 @@ def main() -> None:
     os.nice(10)
     keep_buffers_on_the_heap(cores=1)
     owner = socket.socket(fileno=0).makefile("rwb")
-    spec, max_pixels, timeout, light_only = pickle.load(owner)
+    spec, max_pixels, timeout, light_only, card = pickle.load(owner)
     raise_pillow_limit(max_pixels)
     images = ImagePreprocessor(spec, max_pixels)
 
     def outcome(source: Any) -> object:
+        nonlocal images
         # Ends a decoder that hangs after its owner has gone.
         signal.alarm(math.ceil(2 * timeout))
         try:
+            if source is None:
+                images = _on_the_card(spec, max_pixels, card)
+                return None
             if isinstance(source, SharedImage):
                 source.write_pixels(images.from_bytes(source.read_file(), light_only=light_only))
                 return None
@@ -51,6 +56,16 @@ def main() -> None:
     while True:
         pickle.dump(outcome(pickle.load(owner)), owner, protocol=5)
         owner.flush()
+
+
+def _on_the_card(spec: ImageSpec, max_pixels: int, card: str) -> ImagePreprocessor:
+    try:
+        from twinlens.inputs.card_images import CardPreprocessor
+
+        (images := CardPreprocessor(spec, max_pixels, card)).verify()
+    except Exception as error:
+        raise ServiceError(Code.SETUP, str(error)) from None
+    return images
 
 
 if __name__ == "__main__":

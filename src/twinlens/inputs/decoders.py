@@ -1,6 +1,7 @@
 """Decodes pictures in processes of their own, so that a file which crashes or hangs a decoder costs only itself."""
 
 import asyncio
+import logging
 import os
 import pickle
 import socket
@@ -8,9 +9,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +24,17 @@ from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller, FairQueue
 from twinlens.wire.errors import Code, ServiceError
 
+log = logging.getLogger(__name__)
+
 # A shared image's pixels are left in their place there, and the result is None.
 Source = bytes | NDArray[Any] | Preview | SharedImage
 Pixels = NDArray[np.uint8]
 
 # A picture near the limits takes a small board minutes.
 _HEAVY_TIMEOUT_FACTOR = 10
+# A file of this size is likely to be a large photo.
+_WORTH_A_CARD = 300_000
+_CARD_STARTS = 3
 
 
 class _Settings(NamedTuple):
@@ -35,6 +42,7 @@ class _Settings(NamedTuple):
     max_pixels: int
     timeout: float
     light_only: bool
+    card: str = ""
 
 
 class _Job(NamedTuple):
@@ -47,9 +55,10 @@ class _Job(NamedTuple):
 class Decoders:
     """Pictures that take much memory go one at a time through a further process, and hold up no others."""
 
-    def __init__(self, spec: ImageSpec, max_pixels: int, count: int, timeout: float) -> None:
+    def __init__(self, spec: ImageSpec, max_pixels: int, count: int, timeout: float, card: str = "") -> None:
+        """With `card`, a device of torch's, one more process shares the work, and decodes large JPEGs there."""
         self._heavy = _Group(_Settings(spec, max_pixels, timeout * _HEAVY_TIMEOUT_FACTOR, False), 1)
-        self._light = _Group(_Settings(spec, max_pixels, timeout, True), count, self._heavy)
+        self._light = _Group(_Settings(spec, max_pixels, timeout, True, card), count, self._heavy)
 
     def submit(self, source: Source, caller: Caller) -> asyncio.Future[Pixels]:
         """Cancelling the result drops the picture, unless it is being decoded."""
@@ -70,7 +79,8 @@ class _Group:
 
     def __init__(self, settings: _Settings, count: int, heavy: "_Group | None" = None) -> None:
         self._settings, self._free, self._heavy = settings, count, heavy
-        self._threads = ThreadPoolExecutor(count, "decoder")
+        self._threads = ThreadPoolExecutor(count + 1, "decoder")
+        self._card = _Card(settings) if settings.card and settings.spec.resize != "immich" else None
         self._waiting: FairQueue[_Job] = FairQueue()
         self._idle = [_Process(settings)] if heavy else []
         self._lock = threading.Lock()
@@ -80,6 +90,11 @@ class _Group:
         self._depth.inc()
         with self._lock:
             self._waiting.push(job.caller, job)
+            if (card := self._card) and card.is_free and _file_size(job.source) >= _WORTH_A_CARD:
+                card.is_free, is_ready = False, card.is_ready
+                self._threads.submit(self._feed, card)
+                if is_ready:
+                    return
             if self._free:
                 self._free -= 1
                 self._threads.submit(self._feed)
@@ -88,19 +103,25 @@ class _Group:
         self._threads.shutdown()
         while self._idle:
             self._idle.pop().end()
+        if self._card:
+            self._card.end()
 
-    def _feed(self) -> None:
-        while True:
+    def _feed(self, card: "_Card | None" = None) -> None:
+        # The card holds no picture while it starts. If it does not, it is never free again.
+        while not card or card.start():
             with self._lock:
                 if not self._waiting:
-                    self._free += 1
+                    if card:
+                        card.is_free = True
+                    else:
+                        self._free += 1
                     return
                 job = self._waiting.pop()
             self._depth.dec()
             if job.result.done():
                 continue
             self._waits.observe(time.monotonic() - job.arrived)
-            outcome = self._decode(job.source)
+            outcome = card.decode(job.source, self._decode) if card else self._decode(job.source)
             if self._heavy and isinstance(outcome, HeavyImage):
                 self._heavy.add(job)
             else:
@@ -128,6 +149,48 @@ class _Group:
                 self._idle.append(process)
                 return outcome
         return ServiceError(Code.INVALID, "the image crashed its decoder twice: it is probably damaged")
+
+
+class _Card:
+    """The process that decodes on a card. Whatever becomes of it, its picture goes the usual way."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self._settings, self._starts_left = settings, _CARD_STARTS
+        self._process: _Process | None = None
+        self.is_free, self.is_ready = True, False
+
+    def start(self) -> bool:
+        if not self.is_ready and self._starts_left:
+            self._starts_left -= 1
+            try:
+                self._process = _Process(self._settings)
+                if isinstance(refusal := self._process.exchange(None), Exception):
+                    raise refusal
+                self.is_ready = True
+                log.info("Large JPEGs are also decoded on %s", self._settings.card)
+            except Exception as error:
+                self.end()
+                log.warning("No JPEGs will be decoded on %s: %r", self._settings.card, error)
+        return self.is_ready
+
+    def decode(self, source: Source, usual: Callable[[Source], Pixels | Exception]) -> Pixels | Exception:
+        try:
+            return cast(_Process, self._process).exchange(source)
+        except Exception as error:
+            log.warning("The decoder on %s has failed: %r", self._settings.card, error)
+            self.end()
+            return usual(source)
+
+    def end(self) -> None:
+        self.is_ready = False
+        if self._process:
+            self._process.end()
+
+
+def _file_size(source: Source) -> int:
+    if isinstance(source, SharedImage):
+        return source.file_length
+    return len(source) if isinstance(source, bytes) else 0
 
 
 def _settle(result: asyncio.Future[Pixels], outcome: Pixels | Exception) -> None:
@@ -159,7 +222,8 @@ class _Process:
             self._file = ours.makefile("rwb")
         pickle.dump(tuple(settings), self._file)
 
-    def exchange(self, source: Source) -> Pixels | Exception:
+    def exchange(self, source: Source | None) -> Pixels | Exception:
+        """None asks it to take up the card of its settings."""
         pickle.dump(source, self._file, protocol=5)
         self._file.flush()
         return pickle.load(self._file)

@@ -87,11 +87,15 @@ class ImagePreprocessor:
                 return self._fit(bare, bare.size, bare.size)
             if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
                 image.seek(1)
-            image.load()
+            self._load(image, data, size)
             pixels = self._fit(image, size, drafted) if drafted else self._fit(image, image.size, image.size)
             if getattr(image, "is_animated", False) and not visibility.contrast(pixels):
                 return self._after_blank_start(image, pixels, admit)
             return pixels
+
+    def _load(self, image: Image.Image, data: bytes, full_size: Size) -> None:
+        """A subclass may leave this to its `_resize`."""
+        image.load()
 
     def _after_blank_start(
         self, image: Image.Image, best: Pixels, admit: Callable[[Size, int], None]

@@ -34,6 +34,14 @@ def draft(image: JpegImageFile, data: bytes, least_side: int) -> tuple[float, fl
     return drafted[1][2:] if drafted else None
 
 
+def is_plain(image: JpegImageFile, data: bytes) -> bool:
+    """Whether it is whole, in one scan, and in YCbCr by every sign. Decoders differ on the other kinds."""
+    is_ycbcr = [layer[0] for layer in image.layer] == [1, 2, 3] and image.info.get("adobe_transform", 1) == 1
+    is_whole = data.rfind(b"\xff\xd9", _header_end(image)) >= 0
+    is_lossless = _LOSSLESS_FRAME.search(data, 0, _header_end(image))
+    return is_ycbcr and is_whole and not is_lossless and not coefficient_bytes(image, data)
+
+
 def _header_end(image: JpegImageFile) -> int:
     """Opening reads up to the end of the first scan's header."""
     return image.fp.tell() if image.fp else 0

@@ -9,6 +9,8 @@ from twinlens.model.libraries import INSTALL, library_of
 from twinlens.model.spec import Precision, Tower
 from twinlens.wire.errors import Code, ServiceError
 
+LARGE_BATCHES = "in batches of 128"
+
 
 def check(spec: BackendSpec) -> tuple[Precision, ...]:
     with as_setup_error(f"{spec} cannot be used", INSTALL):
@@ -27,6 +29,10 @@ def check(spec: BackendSpec) -> tuple[Precision, ...]:
         with torch.cuda.device(spec.device):
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return ("fp32", "fp16", "bf16") if has_bf16 else ("fp32", "fp16")
+
+
+def variants(spec: BackendSpec, precision: Precision) -> tuple[str, ...]:
+    return ("", LARGE_BATCHES) if spec.kind is Kind.CUDA and precision == "fp16" else ("",)
 
 
 def open_backend(model: Model, tower: Tower, placement: Placement) -> Backend:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from twinlens.backends.base import Placement
+from twinlens.backends.torch import LARGE_BATCHES
 from twinlens.backends.torch.network import Network
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -21,17 +22,21 @@ _SPARE_STREAMS: defaultdict[Any, list[Any]] = defaultdict(list)
 
 
 class CudaBackend:
-    batch_sizes: tuple[int, ...] = _BATCH_SIZES
     # One stream copies while the other computes.
     concurrency = 2
 
     def __init__(self, network: Network, placement: Placement) -> None:
         self._network, self.description = network, network.description
+        sizes = _BATCH_SIZES + ((128,) if placement.variant == LARGE_BATCHES else ())
+        # A trial runs only the smallest and the largest, and each size takes time to record.
+        self.batch_sizes = (sizes[0], sizes[-1]) if placement.trial else sizes
         self._idle: SimpleQueue[_Runner] = SimpleQueue()
         with _RECORDING, torch.cuda.device(network.device):
             spare = _SPARE_STREAMS[network.device]
             for _ in range(self.concurrency):
-                self._idle.put(_Runner(network, spare.pop() if spare else torch.cuda.Stream()))
+                self._idle.put(
+                    _Runner(network, spare.pop() if spare else torch.cuda.Stream(), self.batch_sizes)
+                )
 
     def run(self, batch: NDArray[Any], *, alone: bool = False) -> NDArray[np.float32]:
         runner = self._idle.get()
@@ -50,17 +55,17 @@ class CudaBackend:
 class _Runner:
     """A stream with buffers and graphs of its own. It runs one batch at a time."""
 
-    def __init__(self, network: Network, stream: Any) -> None:
+    def __init__(self, network: Network, stream: Any, sizes: tuple[int, ...]) -> None:
         self._network, self.stream = network, stream
         # Waiting sleeps, which leaves the core to the preprocess replicas.
         self._done = torch.cuda.Event(blocking=True)
-        self._host_in = network.blank_batch(_BATCH_SIZES[-1]).pin_memory()
-        self._host_out = torch.zeros(_BATCH_SIZES[-1], network.spec.dimensions).pin_memory()
+        self._host_in = network.blank_batch(sizes[-1]).pin_memory()
+        self._host_out = torch.zeros(sizes[-1], network.spec.dimensions).pin_memory()
         self._in, self._out = self._host_in.to(network.device), self._host_out.to(network.device)
         self.stream.wait_stream(torch.cuda.current_stream())
         # These graphs never run at once and leave nothing in their pool, so they can share the largest's.
         pool = torch.cuda.graph_pool_handle()
-        self._graphs = {size: self._record(size, pool) for size in reversed(_BATCH_SIZES)}
+        self._graphs = {size: self._record(size, pool) for size in reversed(sizes)}
 
     def run(self, batch: NDArray[Any]) -> NDArray[np.float32]:
         size = len(batch)

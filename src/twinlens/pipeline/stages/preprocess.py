@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from twinlens.backends.machine import decoding_card
 from twinlens.inputs.decoders import Decoders, Source
 from twinlens.inputs.shared_images import SharedImage
 from twinlens.inputs.spec import Preview
@@ -40,9 +41,8 @@ class Preprocess(Stage):
         if limits.allow_hosts:
             self._fetcher  # noqa: B018  (a mistake in the hosts must show at the start)
         if "image" in settings.towers:
-            start = partial(
-                Decoders, model.spec.image, limits.max_pixels, settings.usable_threads, limits.stall_timeout
-            )
+            how = settings.usable_threads, limits.stall_timeout, decoding_card(settings.backend[0])
+            start = partial(Decoders, model.spec.image, limits.max_pixels, *how)
             self._towers["image"] = Unloadable(start, settings.idle_timeout, Decoders.close)
         if "text" in settings.towers:
             from twinlens.inputs.texts import TextPreprocessor
