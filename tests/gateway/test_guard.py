@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fixtures.documents import everything, forests
+from tests.documents import everything, forests
 from tests.fixtures.servers import request_of
 from twinlens.gateway.guard import check, parse_within_limits
 from twinlens.pipeline.settings import Limits

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fixtures.documents import everything, forests
+from tests.documents import everything, forests
 from tests.fixtures.servers import as_documents, request_of
 from twinlens.pipeline.access_paths import selected
 from twinlens.pipeline.items import drop_content, pending
