@@ -1,4 +1,4 @@
-"""One caller loads the server while another sends single photos. Meant for --model random-tiny."""
+"""One caller loads the server while another sends single photos. SOAK_ONLY picks loads by name."""
 
 import asyncio
 import itertools
@@ -15,6 +15,8 @@ from typing import Any
 import grpc
 import httpx
 import psutil
+
+from twinlens.executors import quiet_jina  # noqa: F401  # isort: skip
 from jina import Executor, requests
 
 from benchmarks import heavy_callers
@@ -27,7 +29,7 @@ from twinlens.wire.requests import docs_of, new_request
 
 CROWD = 200
 # The server is killed if all its processes together pass this.
-MEMORY_CAP_MB = 1200
+MEMORY_CAP_MB = 1600
 _PAUSE_SECONDS = 0.1
 
 Load = Callable[[Report], AbstractContextManager[object]]

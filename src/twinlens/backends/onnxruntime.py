@@ -102,9 +102,8 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
         options = _options(threads)
         # malloc is as fast here, and keeps half as much.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        if tower == "text":
-            # Beside running images, two of a text's threads can land on one core, where spinning triples its time.
-            options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
+        # Beside other work, two of its threads can land on one core, where long spinning multiplies its time.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
         if packed:
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         sessions.append(_session(source, options, _CPU))

@@ -50,7 +50,8 @@ def grpc_server(service: Service) -> RpcServer:
         ready=lambda: service.problem is None,
         options={
             "grpc.max_receive_message_length": service.limits.max_request_bytes,
-            "grpc.max_concurrent_streams": 1024,
+            # gRPC takes in new calls in order of arrival, so one connection must not be able to queue many.
+            "grpc.max_concurrent_streams": 100,
             "grpc.http2.max_frame_size": (16 << 20) - 1,
             # A fixed window: left to grow, it lets every slowed stream park megabytes in this process.
             "grpc.http2.bdp_probe": 0,
@@ -74,9 +75,9 @@ class _Front:
                 check_size(announced.size, self._service.limits)
                 await self._admission.admit(announced, peer, held, waits=False)
                 with self._admission.transfer(peer, done=min(1, announced.size / _LONG_MESSAGE_BYTES)):
-                    job = self._check(await read_one(context), peer)
+                    job = await self._check(await read_one(context), peer)
             else:
-                job = self._check(await read_one(context), peer)
+                job = await self._check(await read_one(context), peer)
             if not announced or self._admission.share(job.load) > self._admission.share(announced):
                 held.close()
                 await self._admission.admit(job.load, peer, held, waits=False)
@@ -104,8 +105,8 @@ class _Front:
                 if entry := started.get_nowait():
                     entry.held.close()
 
-    def _check(self, data: bytes, peer: Peer) -> Job:
-        return self._service.check(parse_within_limits(data, self._service.limits), len(data), peer)
+    async def _check(self, data: bytes, peer: Peer) -> Job:
+        return await self._service.check(parse_within_limits(data, self._service.limits), len(data), peer)
 
     async def _write(self, context: Any, peer: Peer, reply: bytes) -> None:
         with self._admission.transfer(peer, done=min(1, len(reply) / _LONG_MESSAGE_BYTES)):
@@ -127,7 +128,7 @@ class _Front:
             blank, model = Request(header=request.header), self._service.pipeline(None).info
             answer: asyncio.Future[Request]
             try:
-                job = self._service.check(request, size, peer)
+                job = await self._service.check(request, size, peer)
                 model = job.pipeline.info
                 # Past two requests, a stream holds no more than keeps the devices busy, or than one large request.
                 filled = job.load.items / (2 * job.pipeline.depth(job.load.kind))

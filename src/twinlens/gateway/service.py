@@ -10,12 +10,14 @@ from twinlens.gateway.connections import Peer
 from twinlens.gateway.gateway_group import GatewayGroup
 from twinlens.gateway.on_demand import OnDemand
 from twinlens.pipeline.endpoints import read_endpoint, resolve_model
+from twinlens.pipeline.items import rough_count
 from twinlens.pipeline.pipeline import Pipeline
 from twinlens.pipeline.topology import Deployment, Topology
 from twinlens.runtime.auth import stage_key
 from twinlens.runtime.launcher import GatewayPlan
 from twinlens.runtime.pool import Pool
 from twinlens.system import metrics
+from twinlens.system.long_work import run_aside_if_many
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import FINGERPRINT_KEY, Request
 from twinlens.wire.requests import (
@@ -97,11 +99,11 @@ class Service:
     def pipeline(self, model: str | None) -> Pipeline:
         return self.pipelines[resolve_model(model, [*self.pipelines])]
 
-    def check(self, request: Request, size: int, peer: Peer) -> Job:
+    async def check(self, request: Request, size: int, peer: Peer) -> Job:
         """`size` is how many bytes the request took to send."""
         if _is_profile_call(request):
             request.parameters[ITEM_ERRORS] = True
-        load = guard.check(request, size, self.limits)
+        load = await run_aside_if_many(rough_count(request), guard.check, request, size, self.limits)
         endpoint, model = read_endpoint(request.header.exec_endpoint)
         pipeline = self.pipeline(model or str(parameter(request, MODEL) or ""))
         if endpoint not in (known := pipeline.endpoints):

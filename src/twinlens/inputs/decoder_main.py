@@ -21,8 +21,6 @@ from twinlens.wire.errors import Code, ServiceError
 
 
 def main() -> None:
-    # Bulk work must not delay a search phrase or a hop.
-    os.nice(10)
     keep_buffers_on_the_heap(cores=1)
     owner = socket.socket(fileno=0).makefile("rwb")
     spec, max_pixels, timeout, light_only, card = pickle.load(owner)

@@ -218,6 +218,9 @@ class _Process:
                 # Ctrl-C is for the owner, whose end closes the socket and so ends this process.
                 start_new_session=True,
             )
+            # Bulk work, and starting for it, must not delay a search phrase or a hop.
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + 10)
             ours.settimeout(settings.timeout)
             self._file = ours.makefile("rwb")
         pickle.dump(tuple(settings), self._file)

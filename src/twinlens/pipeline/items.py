@@ -14,6 +14,7 @@ from twinlens.inputs.shared_images import SharedImage
 from twinlens.model.spec import ModelSpec
 from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller
+from twinlens.system.long_work import MANY_ITEMS
 from twinlens.wire.arrays import write_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
@@ -82,3 +83,8 @@ def tower_of(doc: Doc) -> str:
     if doc.text:
         return "text"
     return "image" if doc.uri or doc.WhichOneof("content") in ("blob", "tensor") else ""
+
+
+def rough_count(request: Request) -> int:
+    """Of its documents, quickly, and far enough to tell whether they are many."""
+    return sum(1 + len(doc.chunks) + len(doc.matches) for doc in docs_of(request)[:MANY_ITEMS])

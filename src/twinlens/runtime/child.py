@@ -112,6 +112,8 @@ def run_child(main: Callable[[Connection], None], supervisor: Connection) -> NoR
 
 
 def serve(make_server: Callable[[], Server], supervisor: Connection) -> None:
+    # The loop waits this long for the interpreter each time that a thread has it.
+    sys.setswitchinterval(0.0005)
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.run_until_complete(_serve(make_server, supervisor))

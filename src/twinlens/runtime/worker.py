@@ -17,6 +17,7 @@ from twinlens.runtime.deadline import Deadline
 from twinlens.runtime.ports import join_address, listen_on
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD, RpcServer, metadata, write_metrics
 from twinlens.system import metrics
+from twinlens.system.allocator import release_code_pages
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import FINGERPRINT_KEY, UNARY_METHOD
 from twinlens.wire.requests import parse_request
@@ -97,9 +98,13 @@ class Worker:
         await self._stage.close()
 
     async def _tick(self) -> None:
+        is_unloaded = False
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._deadline.tick(_TICK_SECONDS)
+            was_unloaded, is_unloaded = is_unloaded, self._stage.is_unloaded
+            if is_unloaded and not was_unloaded:
+                release_code_pages()
 
     async def _answer_each(self, context: Any) -> None:
         """The gateway keeps the stream open for its next request."""

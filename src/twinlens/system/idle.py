@@ -30,6 +30,10 @@ class Unloadable(Generic[_Value]):
         if idle_timeout:
             threading.Thread(target=self._unload_when_idle, args=[idle_timeout], daemon=True).start()
 
+    @property
+    def is_loaded(self) -> bool:
+        return self.value is not None or self._changing.locked()
+
     @asynccontextmanager
     async def use(self) -> AsyncIterator[_Value]:
         with self._counting:

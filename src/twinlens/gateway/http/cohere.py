@@ -73,8 +73,8 @@ async def _embed(asked: EmbedRequest, call: Call, types: list[_Type] | None) -> 
     info, request = call.service.pipeline(asked.model).info, asked.start(ENCODE)
     if asked.output_dimension not in (None, info.dimensions):
         raise ServiceError(Code.INVALID, f"output_dimension: this model's vectors have {info.dimensions}")
-    add_docs(docs_of(request), _to_docs(asked, call.service.limits))
-    reply = await call.answer(call.check(request))
+    add_docs(docs_of(request), await _to_docs(asked, call.service.limits))
+    reply = await call.answer(await call.check(request))
     docs = docs_of(reply)
     for doc in docs:
         raise_if_failed(doc)
@@ -101,15 +101,17 @@ async def _embed(asked: EmbedRequest, call: Call, types: list[_Type] | None) -> 
     )
 
 
-def _to_docs(asked: EmbedRequest, limits: Limits) -> list[Doc]:
+async def _to_docs(asked: EmbedRequest, limits: Limits) -> list[Doc]:
     match asked.texts or [], asked.images or [], asked.inputs or []:
         case [_, *_] as texts, [], []:
             # Not all taken for words: LiteLLM puts data URIs here too, if the last of its items is a text.
-            return to_docs(texts, "texts", limits)
+            return await to_docs(texts, "texts", limits)
         case [], [_, *_] as images, []:
-            return to_docs(images, "images", limits, "image")
+            return await to_docs(images, "images", limits, "image")
         case [], [], [_, *_] as inputs:
-            return to_docs([_only_part(each, index) for index, each in enumerate(inputs)], "inputs", limits)
+            return await to_docs(
+                [_only_part(each, index) for index, each in enumerate(inputs)], "inputs", limits
+            )
     raise ServiceError(Code.INVALID, "just one of texts, images and inputs must have items")
 
 

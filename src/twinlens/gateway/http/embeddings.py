@@ -92,8 +92,8 @@ async def embed(asked: EmbeddingsRequest, call: Call) -> EmbeddingsReply:
     info, request = call.service.pipeline(asked.model).info, asked.start(ENCODE)
     if asked.dimensions not in (None, info.dimensions):
         raise ServiceError(Code.INVALID, f"dimensions: this model's vectors have {info.dimensions}")
-    add_docs(docs_of(request), to_docs(asked.input, "input", call.service.limits, asked.modality))
-    reply = await call.answer(call.check(request))
+    add_docs(docs_of(request), await to_docs(asked.input, "input", call.service.limits, asked.modality))
+    reply = await call.answer(await call.check(request))
     for doc in docs_of(reply):
         raise_if_failed(doc)
 

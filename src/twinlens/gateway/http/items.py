@@ -9,6 +9,7 @@ from twinlens.gateway.http.bodies import Upload
 from twinlens.gateway.http.replies import Shape
 from twinlens.model.spec import Tower
 from twinlens.pipeline.settings import Limits
+from twinlens.system.long_work import run_aside_if_many
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.items import read_item, well_formed
 from twinlens.wire.messages import Doc, Request
@@ -44,10 +45,11 @@ class ModelRequest(Shape):
         return new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True}, **language)
 
 
-def to_docs(items: list[Any], field: str, limits: Limits, modality: Tower | None = None) -> list[Doc]:
+async def to_docs(items: list[Any], field: str, limits: Limits, modality: Tower | None = None) -> list[Doc]:
     """Each document's id is its place in the request, such as `input[3]`."""
     check_count(len(items), limits)
-    return [to_doc(item, f"{field}[{index}]", modality) for index, item in enumerate(items)]
+    docs = (to_doc(item, f"{field}[{index}]", modality) for index, item in enumerate(items))
+    return await run_aside_if_many(len(items), list, docs)
 
 
 def to_doc(item: Any, place: str, modality: Tower | None = None) -> Doc:

@@ -28,7 +28,7 @@ async def photo(asked: PhotoRequest, call: Call) -> PhotoReply:
     """The page keeps the vector, so that a photo is uploaded once for any number of phrases."""
     request = asked.start(ENCODE)
     add_docs(docs_of(request), [to_doc(asked.photo, "photo")])
-    job = call.check(request)
+    job = await call.check(request)
     job.request.parameters[PREVIEW] = _PREVIEW_SIDE
     [doc] = docs_of(await call.answer(job))
     if error := error_of(doc):

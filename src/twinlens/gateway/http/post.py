@@ -63,7 +63,7 @@ async def post(asked: PostRequest, call: Call) -> PostReply:
     # Protobuf's JSON mapping is written in Python, and a thread keeps a large request from holding up the rest.
     request = await asyncio.to_thread(_read_request, asked, call.service.limits)
     try:
-        job = call.check(request)
+        job = await call.check(request)
     except ServiceError as error:
         # Jina's client shows the message of any error but a 404.
         raise (

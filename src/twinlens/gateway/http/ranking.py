@@ -180,9 +180,9 @@ async def _ranked(
     request = asked.start(RANK)
     add_docs(docs_of(request), [to_doc(asked.query, "query")])
     matches = docs_of(request)[0].matches
-    add_docs(matches, to_docs(candidates, field, call.service.limits))
+    add_docs(matches, await to_docs(candidates, field, call.service.limits))
     index_of = {match.id: index for index, match in enumerate(matches)}
-    job = call.check(request)
+    job = await call.check(request)
     [query] = docs_of(await call.answer(job))
     raise_if_failed(query)
     info = job.pipeline.info

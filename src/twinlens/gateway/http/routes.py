@@ -33,8 +33,8 @@ class _Call:
     held: ExitStack
     scope: Scope
 
-    def check(self, request: WireRequest) -> Job:
-        job = self.service.check(request, self.body.size, self.peer)
+    async def check(self, request: WireRequest) -> Job:
+        job = await self.service.check(request, self.body.size, self.peer)
         self.scope["served"]["fingerprint"] = job.pipeline.info.fingerprint
         return job
 

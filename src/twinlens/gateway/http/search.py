@@ -41,7 +41,7 @@ class _Asked(ModelRequest):
         parameters |= {ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True, MODEL: self.model}
         request = new_request(endpoint, **as_json(parameters, "the request"))
         add_docs(docs_of(request), docs)
-        return docs_of(await call.answer(call.check(request)))
+        return docs_of(await call.answer(await call.check(request)))
 
 
 class IndexRequest(_Asked):

@@ -20,6 +20,10 @@ class Stage(ABC):
         """Whether it waits for something that has a deadline of its own, such as its device."""
         return False
 
+    @property
+    def is_unloaded(self) -> bool:
+        return False
+
     def fault(self) -> str | None:
         """Why its replica must be restarted, if it must."""
         return None

@@ -69,6 +69,10 @@ class Encode(Stage):
     def is_working(self) -> bool:
         return self._batcher.longest_run > 0 or any(tower.is_loading for tower in self._towers.values())
 
+    @property
+    def is_unloaded(self) -> bool:
+        return not any(tower.is_loaded for tower in self._towers.values())
+
     async def process(self, request: Request) -> None:
         for tower, unloadable in self._towers.items():
             if items := [item for item in pending(request) if item.modality == tower]:

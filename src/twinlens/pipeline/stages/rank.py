@@ -11,6 +11,7 @@ from twinlens.pipeline.access_paths import selected, slots
 from twinlens.pipeline.items import NO_ITEM
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system import metrics
+from twinlens.system.long_work import run_aside_if_many
 from twinlens.wire.arrays import read_array
 from twinlens.wire.messages import RANK, Doc, Request
 from twinlens.wire.requests import (
@@ -32,6 +33,9 @@ from twinlens.wire.scoring import pair_bias, score
 
 class Rank(Stage):
     async def process(self, request: Request) -> None:
+        await run_aside_if_many(len(read_array(docs_of(request)[0].tensor)), self._restore, request)
+
+    def _restore(self, request: Request) -> None:
         envelope, *distinct = docs_of(request)
         items = [
             None if index == NO_ITEM else distinct[index] for index in read_array(envelope.tensor).tolist()

@@ -5,9 +5,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from twinlens.pipeline.access_paths import selected, slots
-from twinlens.pipeline.items import ENVELOPE, NO_ITEM, fail, tower_of
+from twinlens.pipeline.items import ENVELOPE, NO_ITEM, fail, rough_count, tower_of
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system import metrics
+from twinlens.system.long_work import run_aside_if_many
 from twinlens.wire.arrays import write_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import ENCODE, RANK, Doc, Request
@@ -20,6 +21,9 @@ class Split(Stage):
         self._max_text_chars = max_text_chars
 
     async def process(self, request: Request) -> None:
+        await run_aside_if_many(rough_count(request), self._split, request)
+
+    def _split(self, request: Request) -> None:
         docs, endpoint = slots(request), request.header.exec_endpoint
         if endpoint == RANK:
             for query in selected(request):
