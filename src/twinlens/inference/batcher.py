@@ -41,7 +41,8 @@ class Batcher:
         self._concurrency = concurrency
         self._waiting: dict[Tower, FairQueue[_Item]] = {tower: FairQueue() for tower in batch_sizes}
         self._running: dict[Tower, dict[asyncio.Future[Vector], float]] = {tower: {} for tower in batch_sizes}
-        self._threads = {tower: tower_threads(tower, concurrency) for tower in batch_sizes}
+        # An image that has the device to itself is not bulk work, and keeps the usual priority.
+        self._threads = {name: tower_threads(name, concurrency) for name in (*batch_sizes, "alone")}
 
     def submit(
         self, encode: Encode, tower: Tower, caller: Caller, array: NDArray[Any]
@@ -83,7 +84,7 @@ class Batcher:
         metrics.BATCH_SIZE.labels(tower).observe(len(batch))
         metrics.QUEUE_WAIT.labels(tower).observe(now - batch[0].arrived)
         run = asyncio.get_running_loop().run_in_executor(
-            self._threads[tower],
+            self._threads["alone" if alone and tower == "image" else tower],
             lambda: batch[0].encode(tower, np.stack([item.array for item in batch]), alone=alone),
         )
         self._running[tower][run] = now
