@@ -81,3 +81,20 @@ def test_a_tower_is_loaded_only_when_it_is_needed(open_library, towers):
         with open_library() as library:
             library.update(encode=encode)
         assert (len(library), towers) == (1, expected)
+
+
+def test_changes_are_noticed_after_updates_that_found_none(open_library):
+    def updated():
+        with open_library() as library:
+            for _ in range(3):
+                library.update()
+            return sorted(each.name for each in library.listing(10))
+
+    names = save_photos("photos", range(3))
+    assert updated() == updated() == names
+    Path(names.pop()).unlink()
+    assert updated() == updated() == names
+    (store,) = Path("cache").rglob("*.agreed")
+    for file in set(store.parent.glob(f"{store.stem}*")) - {store}:
+        file.unlink()
+    assert updated() == names

@@ -4,12 +4,16 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_128_hexdigest
+
 from twinlens.collection.changes import Changes
-from twinlens.collection.entries import Entry, Stamp
+from twinlens.collection.entries import Entry, Stamp, to_blob
 from twinlens.index import Record, SqliteStore
+from twinlens.model import cache
 
 # Records in one transaction.
 _CHUNK = 1024
@@ -22,6 +26,14 @@ class FileStore(SqliteStore):
         self, found: Mapping[str, Entry], folders: Sequence[Path]
     ) -> tuple[list[Entry], set[str]]:
         """The files found in `folders` that are not stored as they are now, and the stored ones not found."""
+        # Listing the store takes half as long as the walk, so it is spared while neither side has changed.
+        files = (Path(f"{self.path}{ending}") for ending in ("", "-wal"))
+        written = [Stamp.text_of(file.stat()) for file in files if file.exists() and file.stat().st_size]
+        state = xxh3_128_hexdigest(
+            to_blob("\0".join(chain(written, map(str, folders), chain.from_iterable(found.values()))))
+        )
+        if cache.recall(agreed := self.path.with_suffix(".agreed")) == state:
+            return [], set()
         stored: dict[str, Any] = {}
         for prefix in prefixes(folders):
             stored |= self.list_tags(prefix)
@@ -32,6 +44,8 @@ class FileStore(SqliteStore):
             # The inode is left out: some file systems give new ones at every mount.
             or tags["stamp"].partition(":")[0] != entry.stamp.partition(":")[0]
         ]
+        if not changed and not stored:
+            cache.remember(agreed, state)
         return changed, set(stored)
 
     def follow(
