@@ -22,6 +22,8 @@ Handler = Callable[[Any], Awaitable[None]]
 
 # Time for calls that were sent just before their client heard of the shutdown.
 _LAST_CALL_SECONDS = 0.2
+# gRPC's asyncio client hides the cause of a refusal that arrives before it has written its first message.
+_KEY_REFUSAL_SECONDS = 0.2
 
 
 class RpcServer(grpc.GenericRpcHandler, health_pb2_grpc.HealthServicer):
@@ -84,6 +86,8 @@ class RpcServer(grpc.GenericRpcHandler, health_pb2_grpc.HealthServicer):
                 context.set_code(grpc.StatusCode[error.status.grpc])
                 context.set_details(error.message[:1000])
                 context.set_trailing_metadata(((CODE_KEY, error.code.value),))
+                if error.code is Code.UNAUTHENTICATED:
+                    await asyncio.sleep(_KEY_REFUSAL_SECONDS)
             finally:
                 self._open_calls -= 1
 
