@@ -143,7 +143,6 @@ def huge_pictures(server: Report) -> Any:
 
 
 def single_calls(server: Report) -> Any:
-    """Each has few bytes and many items, so that together they keep the limit on items full."""
     return calling(server, [flat_png(8)] * 32, threads=160)
 
 

@@ -2,19 +2,20 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
-import clip_client
 import grpc
 import httpx
 import psutil
 import pytest
 from benchmarks import heavy_callers
-from docarray import Document
 
-from tests.fixtures.servers import CHECKOUT, eventually, png, request_of
+from tests.fixtures.servers import CHECKOUT, eventually, png, request_of, send
 from twinlens import Client, Url
-from twinlens.wire.messages import STREAM_METHOD, UNARY_METHOD, Doc
+from twinlens.wire.messages import STREAM_METHOD, UNARY_METHOD, Doc, Request
+from twinlens.wire.requests import docs_of
 
 # Read by the server as it starts: few descriptors, and little patience with slow callers.
 SITE = """
@@ -98,11 +99,30 @@ def test_only_two_large_images_are_fetched_at_once(shared, other):
             assert sum(threads.map(is_read, connections)) == 2
 
 
-def test_a_large_stream_is_served_while_single_calls_keep_coming(shared, other):
-    with heavy_callers.single_calls(shared):
-        eventually(lambda: shared.metric("twinlens_errors_total", code="overloaded"))
-        docs = [Document(blob=png(1)) for _ in range(2000)]
-        assert clip_client.Client(shared.grpc).encode(docs, batch_size=2000).embeddings.shape == (2000, 64)
+def test_a_large_stream_is_served_while_single_calls_keep_coming(serving):
+    """Each single call waits for a silent host, so there is no moment when none holds room."""
+
+    def call():
+        with suppress(grpc.RpcError):
+            send(
+                server.grpc,
+                request_of([Doc(uri=f"http://127.0.0.1:{host.getsockname()[1]}/{n}") for n in range(4)]),
+            )
+
+    large = request_of([Doc(blob=png(1)) for _ in range(16)]).SerializeToString()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as host,
+        serving("--max-items-in-flight=16", "--allow-hosts=127.0.0.1", "--fetch-timeout=1") as server,
+        ExitStack() as callers,
+        grpc.insecure_channel(server.grpc.removeprefix("grpc://")) as channel,
+    ):
+        for _ in range(6):
+            callers.enter_context(heavy_callers.repeating(call, pause=0.02))
+            time.sleep(0.25)  # so that their calls do not end together
+        eventually(lambda: server.metric("twinlens_errors_total", code="overloaded"))
+        stream = channel.stream_stream(STREAM_METHOD, response_deserializer=Request.FromString)
+        replies = stream(iter([large] * 2), timeout=30)
+        assert [sum(doc.HasField("embedding") for doc in docs_of(reply)) for reply in replies] == [16, 16]
 
 
 @pytest.mark.parametrize("method", [UNARY_METHOD, STREAM_METHOD])
