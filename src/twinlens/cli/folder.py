@@ -1,7 +1,6 @@
 """What the commands that take a folder of photos have in common."""
 
 import argparse
-import gc
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -18,8 +17,6 @@ def open_library(parsed: argparse.Namespace) -> closing[Library]:
     """Of `parsed.folder`. With a server, --cache-dir only says where the index is."""
     if not parsed.folder:  # an unset variable, which would mean the current folder
         raise ServiceError(Code.INVALID, "an argument is empty")
-    # A large folder makes several lasting objects a file, which the collector would go through again and again.
-    gc.set_threshold(100_000)
     cache_dir = ModelSettings.among(from_variables() | given_settings(parsed)).cache_dir
     flags = {name: value for name, value in vars(parsed).items() if name != "cache_dir" or not parsed.server}
     return closing(Library(Path(parsed.folder), cache_dir, partial(connect, argparse.Namespace(**flags))))

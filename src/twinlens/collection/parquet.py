@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from twinlens.collection import npz
 from twinlens.collection.entries import Entry, to_blob
 from twinlens.collection.npz import VECTOR_TYPE, Origin, reading, require_format
 from twinlens.collection.rows import Outcome
@@ -24,9 +25,7 @@ _GROUP_ROWS = 2048
 
 def pack(outcome: Outcome) -> bytes:
     """For the journal: a byte for each kind that says whether it has a vector, the vectors, and the error."""
-    vectors = [
-        outcome.vectors[kind].astype(VECTOR_TYPE).tobytes() for kind in _KINDS if kind in outcome.vectors
-    ]
+    vectors = [npz.pack(outcome.vectors[kind]) for kind in _KINDS if kind in outcome.vectors]
     return b"".join([bytes(kind in outcome.vectors for kind in _KINDS), *vectors, to_blob(outcome.error)])
 
 

@@ -196,8 +196,9 @@ class Pipeline:
             raise ServiceError(
                 Code.INTERNAL, "an executor between split and rank added, dropped or moved items"
             )
+        language = language_of(blank)
         for item, result in zip(items, finished, strict=True):
-            self._remember(language_of(blank), item.text, result)
+            self._remember(language, item.text, result)
             item.CopyFrom(result)
 
     def _remember(self, language: str | None, text: str, result: Doc) -> None:

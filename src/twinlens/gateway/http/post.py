@@ -80,6 +80,11 @@ async def post(asked: PostRequest, call: Call) -> PostReply:
     )
 
 
+async def post_to(asked: PostRequest, call: Call, endpoint: str) -> PostReply:
+    """For Jina's form sent to an endpoint's own path."""
+    return await post(asked.model_copy(update={"exec_endpoint": asked.exec_endpoint or endpoint}), call)
+
+
 def _read_request(asked: PostRequest, limits: Limits) -> Request:
     request = new_request(well_formed(asked.exec_endpoint or ENCODE))
     _merge(request, "parameters", asked.parameters, "the request")

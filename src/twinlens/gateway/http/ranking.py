@@ -112,7 +112,7 @@ _AS_A_FORM = {"multipart/form-data": {"schema": {"$ref": "#/components/schemas/R
 )
 async def rank(asked: RankRequest, call: Call) -> RankReply | post.PostReply:
     if isinstance(asked, post.PostRequest):
-        return await post.post(asked.model_copy(update={"exec_endpoint": asked.exec_endpoint or RANK}), call)
+        return await post.post_to(asked, call, RANK)
     started = time.perf_counter()
     heading, matches = await _ranked(call, asked, asked.candidates, "candidates")
     results, errors = [], []

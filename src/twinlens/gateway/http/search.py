@@ -99,10 +99,6 @@ def _to_document(given: Any, place: str) -> Doc:
     return doc
 
 
-async def _as_jinas(asked: post.PostRequest, call: Call, endpoint: str) -> post.PostReply:
-    return await post.post(asked.model_copy(update={"exec_endpoint": asked.exec_endpoint or endpoint}), call)
-
-
 @posted.post(
     INDEX,
     summary="Add or replace documents by id",
@@ -111,7 +107,7 @@ async def _as_jinas(asked: post.PostRequest, call: Call, endpoint: str) -> post.
 )
 async def index(asked: IndexRequest, call: Call) -> IndexReply | post.PostReply:
     if isinstance(asked, post.PostRequest):
-        return await _as_jinas(asked, call, INDEX)
+        return await post.post_to(asked, call, INDEX)
     check_count(len(asked.documents), call.service.limits)
     docs, errors = {}, {}
     for number, given in enumerate(asked.documents):
@@ -138,7 +134,7 @@ async def index(asked: IndexRequest, call: Call) -> IndexReply | post.PostReply:
 )
 async def search(asked: SearchRequest, call: Call) -> SearchReply | post.PostReply:
     if isinstance(asked, post.PostRequest):
-        return await _as_jinas(asked, call, SEARCH)
+        return await post.post_to(asked, call, SEARCH)
     [query] = await asked.send(
         call, SEARCH, [_to_document(asked.query, "query")], limit=asked.limit, filter=asked.filter
     )
@@ -154,7 +150,7 @@ async def search(asked: SearchRequest, call: Call) -> SearchReply | post.PostRep
 )
 async def delete(asked: DeleteRequest, call: Call) -> DeleteReply | post.PostReply:
     if isinstance(asked, post.PostRequest):
-        return await _as_jinas(asked, call, DELETE)
+        return await post.post_to(asked, call, DELETE)
     check_count(len(asked.ids), call.service.limits)
     docs = await asked.send(call, DELETE, [Doc(id=str(id)) for id in as_json(asked.ids, "ids")])
     return DeleteReply(deleted=sum(tags_of(doc).get("deleted", False) for doc in docs))
