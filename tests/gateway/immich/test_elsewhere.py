@@ -113,3 +113,16 @@ def test_every_interface_tells_nllb_the_language(serving, immich_cache, cache_di
         flags = f"--server={server.grpc}", "--language=de", "-o", tmp_path / "out.npz"
         assert run_twinlens("embed", tmp_path / "texts.txt", *flags).returncode == 0
         assert np.load(tmp_path / "out.npz")["vectors"][0] == german
+
+
+def test_index_and_search_over_http_tell_nllb_the_language(serving, immich_cache, tmp_path):
+    folder = immich_cache / "clip" / NLLB
+    german = stock.Service(folder).text("a dog", "deu_Latn")
+    with serving("search", f"--index={tmp_path}/a.db", f"--model={folder}", "--towers=text") as server:
+        documents = [
+            {"id": "text", "text": "a dog"},
+            {"id": "reference", "vector": np.ravel(german).tolist()},
+        ]
+        requests.post(f"{server.http}/index", json={"documents": documents, "language": "de"})
+        reply = requests.post(f"{server.http}/search", json={"query": "a dog", "language": "de"})
+    assert [match["cosine"] for match in reply.json()["matches"]] == pytest.approx([1, 1], abs=1e-5)

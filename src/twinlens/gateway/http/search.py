@@ -15,6 +15,7 @@ from twinlens.wire.messages import Doc
 from twinlens.wire.requests import (
     DROP_IMAGE_CONTENT,
     ITEM_ERRORS,
+    LANGUAGE,
     MODEL,
     add_docs,
     docs_of,
@@ -39,6 +40,8 @@ class _Asked(ModelRequest):
 
     async def send(self, call: Call, endpoint: str, docs: list[Doc], **parameters: Any) -> Any:
         parameters |= {ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True, MODEL: self.model}
+        if self.language:
+            parameters[LANGUAGE] = self.language
         request = new_request(endpoint, **as_json(parameters, "the request"))
         add_docs(docs_of(request), docs)
         return docs_of(await call.answer(await call.check(request)))
