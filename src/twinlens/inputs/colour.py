@@ -35,6 +35,8 @@ class Colours:
         self._early = profile.transform if profile and not profile.can_wait else None
         self._late = profile.transform if profile and profile.can_wait else None
         self.converts_first = self._early is not None
+        # Whether it can be resized as it is.
+        self.is_plain = image.mode == "RGB" and not (self.converts_first or image.has_transparency_data)
         # Whether the background showed in a strip so far. Many opaque pictures have an alpha channel.
         self.shows_background = False
 

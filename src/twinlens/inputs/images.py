@@ -183,20 +183,21 @@ class ImagePreprocessor:
         return left, top, right, bottom
 
     def _resize(self, image: Image.Image, colours: Colours, box: Box, background: str) -> Image.Image:
-        """Across, a strip at a time, and then down. The other order rounds and clips differently."""
+        """Across, and then down. The other order rounds and clips differently."""
         (width, height), filter_name = self._resized_size(image.size), self._spec.filter
         left, top, right, bottom = box
         reach = _FILTER_REACH * max(1, (bottom - top) / height)
         first, last = max(0, math.floor(top - reach)), min(image.height, math.ceil(bottom + reach))
 
-        def across(strip: Image.Image) -> bytes:
-            rgbx, rows = strip.tobytes("raw", "RGBX"), strip.height
-            return resample(rgbx, strip.size, (left, 0, right, rows), (width, rows), filter_name)
-
-        narrow = b"".join(map(across, colours.rgb_strips(first, last, background)))
-        box = (0, top - first, width, bottom - first)
-        resized = resample(narrow, (width, last - first), box, (width, height), filter_name)
-        return Image.frombytes("RGB", (width, height), resized, "raw", "RGBX")
+        if colours.is_plain:
+            narrow = resample(image, (left, first, right, last), (width, last - first), filter_name)
+        else:
+            narrow, at = Image.new("RGB", (width, last - first)), 0
+            for strip in colours.rgb_strips(first, last, background):
+                rows = strip.height
+                narrow.paste(resample(strip, (left, 0, right, rows), (width, rows), filter_name), (0, at))
+                at += rows
+        return resample(narrow, (0, top - first, width, bottom - first), (width, height), filter_name)
 
     def _resized_size(self, stored: Size) -> Size:
         return self._spec.size, self._spec.size
