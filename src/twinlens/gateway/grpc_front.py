@@ -14,7 +14,6 @@ from twinlens.gateway.service import Job, Service
 from twinlens.runtime.rpc_server import RpcServer, metadata, read_one
 from twinlens.system import metrics
 from twinlens.system.budget import Budget
-from twinlens.system.logs import as_service_error
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.messages import (
     DRY_RUN_METHOD,
@@ -149,8 +148,7 @@ class _Front:
         try:
             return (await entry.answer).SerializeToString()
         except Exception as raised:
-            error = as_service_error(raised, "gateway")
-        metrics.ERRORS.labels("request", error.code).inc()
+            error = metrics.as_request_error(raised, "gateway")
         failed = entry.blank
         failed.header.status.CopyFrom(Status(code=FAILED, description=error.message))
         failed.header.status.exception.name = error.code.value

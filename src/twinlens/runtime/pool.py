@@ -27,6 +27,7 @@ class Pool:
         self.name, self.role = name, role
         # Those that a user's executor adds. They are remembered while it restarts.
         self.endpoints: set[str] = set()
+        self.losses = 0
         self._serves_all = True
         self._targets = targets
         self._metadata = metadata
@@ -74,6 +75,7 @@ class Pool:
             except ServiceError as error:
                 if error.code not in (Code.UNAVAILABLE, Code.TIMEOUT):
                     raise
+                self.losses += 1
                 replica.set_down(error.message)
                 # Sent again, it would hang another replica for as long.
                 if error.code is Code.TIMEOUT:

@@ -5,13 +5,13 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import grpc
 
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD
-from twinlens.runtime.streams import Streams
+from twinlens.runtime.streams import GrpcStream, Stream, Streams
+from twinlens.runtime.unix_sockets import UnixStream
 from twinlens.system.logs import log
 from twinlens.wire.messages import UNARY_METHOD
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
@@ -49,7 +49,7 @@ class Replica:
         self._on_change = on_change
         self._timings: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -_TIMING_LIFETIME_SECONDS))
         self._channel = open_channel(address)
-        self._streams = Streams(partial(self._channel.stream_stream(UNARY_METHOD), metadata=metadata))
+        self._streams = Streams(self._open_stream)
         self._watcher = asyncio.create_task(self._watch())
 
     def seconds_per_item(self, kind: str) -> float | None:
@@ -84,6 +84,11 @@ class Replica:
         self._streams.keep(False)
         self._streams.abandon()
         await self._channel.close()
+
+    def _open_stream(self) -> Stream:
+        if name := (self.status or {}).get("socket"):
+            return UnixStream(name)
+        return GrpcStream(self._channel.stream_stream(UNARY_METHOD)(metadata=self._metadata))
 
     async def _watch(self) -> None:
         while True:

@@ -9,7 +9,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from twinlens.runtime.auth import check_key
 from twinlens.system import metrics
-from twinlens.system.logs import as_service_error
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.rpc import CODE_KEY
 
@@ -81,8 +80,7 @@ class RpcServer(grpc.GenericRpcHandler, health_pb2_grpc.HealthServicer):
                 # gRPC's own errors mean that the caller has gone.
                 if context.done() or isinstance(raised, grpc.aio.BaseError):
                     return
-                error = as_service_error(raised, self._name)
-                metrics.ERRORS.labels("request", error.code).inc()
+                error = metrics.as_request_error(raised, self._name)
                 context.set_code(grpc.StatusCode[error.status.grpc])
                 context.set_details(error.message[:1000])
                 context.set_trailing_metadata(((CODE_KEY, error.code.value),))

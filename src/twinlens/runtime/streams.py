@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
@@ -10,16 +10,22 @@ from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.rpc import from_rpc_error
 
 _MOST_IDLE = 32
-_LOST = "its connection was lost"
+LOST = "its connection was lost"
+
+
+class Stream(Protocol):
+    async def exchange(self, request: bytes) -> bytes: ...
+
+    def cancel(self) -> None: ...
 
 
 class Streams:
     """A stream carries one request at a time, so none waits behind another, and each can be cancelled."""
 
-    def __init__(self, open_stream: Callable[[], Any]) -> None:
+    def __init__(self, open_stream: Callable[[], Stream]) -> None:
         self._open_stream = open_stream
-        self._idle: list[Any] = []
-        self._busy: set[Any] = set()
+        self._idle: list[Stream] = []
+        self._busy: set[Stream] = set()
         self._keeping = False
 
     async def call(self, request: bytes) -> bytes:
@@ -27,7 +33,7 @@ class Streams:
         self._busy.add(stream)
         reusable = False
         try:
-            reply = await _exchange(stream, request)
+            reply = await stream.exchange(request)
             reusable = self._keeping and len(self._idle) < _MOST_IDLE
         except asyncio.CancelledError:
             if stream in self._busy:
@@ -53,16 +59,23 @@ class Streams:
             self._busy.pop().cancel()
 
 
-async def _exchange(stream: Any, request: bytes) -> bytes:
-    try:
-        await stream.write(request)
-    except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        # gRPC calls a failed write an internal error, whatever its cause.
-        raise ServiceError(Code.UNAVAILABLE, _LOST) from None
-    try:
-        reply = await stream.read()
-    except grpc.aio.AioRpcError as failure:
-        raise from_rpc_error(failure) from None
-    if reply is grpc.aio.EOF:
-        raise ServiceError(Code.UNAVAILABLE, _LOST)
-    return reply
+class GrpcStream:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def exchange(self, request: bytes) -> bytes:
+        try:
+            await self._call.write(request)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            # gRPC calls a failed write an internal error, whatever its cause.
+            raise ServiceError(Code.UNAVAILABLE, LOST) from None
+        try:
+            reply = await self._call.read()
+        except grpc.aio.AioRpcError as failure:
+            raise from_rpc_error(failure) from None
+        if reply is grpc.aio.EOF:
+            raise ServiceError(Code.UNAVAILABLE, LOST)
+        return reply
+
+    def cancel(self) -> None:
+        self._call.cancel()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from twinlens.runtime.auth import check_key, stage_key
 from twinlens.runtime.deadline import Deadline
 from twinlens.runtime.ports import join_address, listen_on
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD, RpcServer, metadata, write_metrics
+from twinlens.runtime.unix_sockets import UnixServer
 from twinlens.system import metrics
 from twinlens.system.allocator import release_code_pages
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import FINGERPRINT_KEY, UNARY_METHOD
+from twinlens.wire.messages import FINGERPRINT_KEY, UNARY_METHOD, Request
 from twinlens.wire.requests import parse_request
 
 _REPORT_SECONDS = 1.0
@@ -62,6 +64,10 @@ class Worker:
             self._stage = UsersExecutor(entry, topology.folder, plan.name, entry.replicas or 1)
             self._process = self._stage.process
         self._status = {"name": plan.name, "stage": entry.role or entry.name, **self._stage.status()}
+        self._unix_server: UnixServer | None = None
+        if sys.platform == "linux" and not topology.server.stage:
+            self._unix_server = UnixServer(entry.name, lambda data: self._answer(parse_request(data)))
+            self._status["socket"] = self._unix_server.name
         self._deadline = Deadline(
             entry.name,
             limits.stall_timeout,
@@ -79,6 +85,8 @@ class Worker:
         )
 
     async def start(self) -> None:
+        if self._unix_server:
+            await self._unix_server.start()
         await self._server.start(self._address)
         self._ticker = asyncio.create_task(self._tick())
         if self._server_settings.stage:
@@ -92,7 +100,8 @@ class Worker:
 
     async def stop(self) -> None:
         self._stopping.set()
-        await self._server.drain(self._server_settings.drain_timeout)
+        seconds = self._server_settings.drain_timeout
+        await asyncio.gather(*(each.drain(seconds) for each in (self._server, self._unix_server) if each))
         if self._metrics_site:
             await self._metrics_site.cleanup()
         await self._stage.close()
@@ -117,10 +126,13 @@ class Worker:
         request = parse_request(data)
         del data
         self._check_fingerprint(context)
+        await context.write(await self._answer(request))
+        return True
+
+    async def _answer(self, request: Request) -> bytes:
         with metrics.STAGE_SECONDS.time():
             await self._deadline.run(self._process(request))
-        await context.write(request.SerializeToString())
-        return True
+        return request.SerializeToString()
 
     async def _watch(self, context: Any) -> None:
         self._check_fingerprint(context)

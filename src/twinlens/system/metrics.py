@@ -16,6 +16,9 @@ from prometheus_client import (
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from twinlens.system.logs import as_service_error
+from twinlens.wire.errors import ServiceError
+
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 _registry = CollectorRegistry()
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -38,6 +41,13 @@ ADMITTED = Gauge(
 )
 READY_REPLICAS = Gauge("twinlens_ready_replicas", "Replicas that take work", ["of"], registry=_registry)
 RETRIES = Counter("twinlens_retries", "Calls lost with a replica and sent again", ["of"], registry=_registry)
+
+
+def as_request_error(raised: Exception, where: str) -> ServiceError:
+    """What the caller may see of an error that fails its whole request, which is counted."""
+    error = as_service_error(raised, where)
+    ERRORS.labels("request", error.code).inc()
+    return error
 
 
 def watch_this_process() -> None:

@@ -61,9 +61,7 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as raised:
-            error = as_service_error(raised, "gateway")
-            if not public:
-                metrics.ERRORS.labels("request", error.code).inc()
+            error = (as_service_error if public else metrics.as_request_error)(raised, "gateway")
             if not has_started:
                 await error_reply(error)(scope, receive, send_with_headers)
 
