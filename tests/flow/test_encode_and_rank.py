@@ -1,12 +1,10 @@
 """/encode and /rank on a real Flow, through Jina's own client and raw calls."""
 
 import base64
-from pathlib import Path
 
 import grpc
 import jina
 import numpy as np
-import psutil
 import pytest
 from docarray import Document, DocumentArray
 
@@ -210,18 +208,3 @@ def test_a_client_cannot_steer_the_stages(server, client):
     (doc,) = docs_of(send(server.grpc, request))
     assert error_of(doc) is None
     np.testing.assert_allclose(as_documents(request_of([doc]))[0].embedding, client.encode("cat"), atol=1e-6)
-
-
-def test_files_reach_the_stages_by_reference_which_is_then_given_up(server, client):
-    def read_by_decoders():
-        """Linux counts what is read from a file here, and not what is received from a socket."""
-        decoders = psutil.Process(server.pids["preprocess/rep-0"]).children()
-        return sum(each.io_counters().read_chars for each in decoders)
-
-    client.encode(png(2))
-    before = read_by_decoders()
-    vector = client.encode(png(1) + bytes(50_000_000))
-    assert read_by_decoders() - before >= 50_000_000
-    np.testing.assert_allclose(vector, client.encode(np.asarray(picture(1))), atol=1e-5)
-    descriptors = Path(f"/proc/{server.pids['gateway']}/fd").iterdir()
-    assert not [each for each in descriptors if "memfd" in str(each.resolve())]

@@ -1,5 +1,6 @@
 import asyncio
 import io
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -41,13 +42,21 @@ def test_a_file_that_crashes_or_hangs_a_decoder_costs_only_itself(monkeypatch):
     monkeypatch.syspath_prepend(FRAGILE)
     with closing(Decoders(SPEC, 10**9, 1, timeout=4)) as decoders:
         files = flat(1), flat(0) + b"crash", flat(2), flat(0) + b"hang", flat(3)
-        assert in_order_of_finishing(decoders, *(("a", data) for data in files)) == [
+        assert sorted(in_order_of_finishing(decoders, *(("a", data) for data in files)), key=str) == [
             1,
-            "the image crashed its decoder twice: it is probably damaged",
             2,
-            "the image was not decoded in 4 s",
             3,
+            "the image crashed its decoder twice: it is probably damaged",
+            "the image was not decoded in 4 s",
         ]
+
+
+def test_each_of_many_small_files_gets_its_own_pixels_in_whichever_thread():
+    def level_of(data):
+        return asyncio.run(asyncio.wait_for(decoders.decode(data, ()), 20), debug=True).mean()
+
+    with closing(Decoders(SPEC, 10**9, 2, timeout=30)) as decoders, ThreadPoolExecutor(24) as threads:
+        assert list(threads.map(level_of, map(flat, range(200)))) == list(range(200))
 
 
 def test_a_decoder_that_is_killed_from_outside_costs_nothing():
@@ -59,9 +68,9 @@ def test_a_decoder_that_is_killed_from_outside_costs_nothing():
     assert set(psutil.Process().children()) <= before
 
 
-def test_callers_take_turns():
+def test_callers_take_turns_even_with_small_files_that_are_slow():
     with closing(Decoders(SPEC, 10**9, 1, timeout=30)) as decoders:
-        finished = in_order_of_finishing(decoders, *[("many", flat(1))] * 8, ("one", flat(2)))
+        finished = in_order_of_finishing(decoders, *[("many", flat(1, 7000))] * 8, ("one", flat(2)))
     # One was under way, and one may have been queued before the other caller came.
     assert finished.index(2) <= 2
 

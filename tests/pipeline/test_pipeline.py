@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tests.fixtures.servers import request_of
+from twinlens.inputs.spec import ImageSpec
 from twinlens.model.spec import ModelSpec
 from twinlens.pipeline.in_process import _DirectLink
-from twinlens.pipeline.items import pending, replace_content
+from twinlens.pipeline.items import pending, replace_content, shared_image
 from twinlens.pipeline.link import CallLost
 from twinlens.pipeline.pipeline import Pipeline
 from twinlens.pipeline.settings import ModelSettings
@@ -17,6 +18,7 @@ from twinlens.wire.arrays import read_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import RANK, Doc
 from twinlens.wire.requests import docs_of, error_of
+from twinlens.wire.shared_memory import can_share
 
 
 class Numbers(Stage):
@@ -96,6 +98,36 @@ def test_a_cancelled_request_leaves_its_room_and_sends_no_more(pipeline, stage):
         assert stage.waiting <= pipeline.depth("image")
 
     asyncio.run(run())
+
+
+@pytest.mark.skipif(not can_share(), reason="needs Linux")
+@pytest.mark.parametrize(("loses_calls", "segments"), [(False, 2), (True, 4)])
+def test_shared_memory_is_used_again_unless_a_replica_may_still_write_there(loses_calls, segments):
+    class Sharing(Numbers):
+        async def process(self, request):
+            for item in pending(request):
+                self.seen.append(shared_image(item).pixels.secret)
+                if shared_image(item).file.read() == b"slow":
+                    await self.let_go.wait()
+                replace_content(item, "embedding", np.float32([0]))
+            link.losses += loses_calls
+
+    async def run():
+        slow = asyncio.create_task(numbers(pipeline, [Doc(blob=b"slow")]))
+        for _ in range(3):
+            await numbers(pipeline, [Doc(blob=b"quick")])
+        link.stage.let_go.set()
+        await slow
+
+    links = [
+        _DirectLink("split", Split(100)),
+        link := _DirectLink("encode", Sharing()),
+        _DirectLink("rank", Rank()),
+    ]
+    spec = ModelSpec("m", 1, ImageSpec(2, "squash", "bilinear", (0, 0, 0), (1, 1, 1)), None, 10.0, -1.0, "f")
+    pipeline = Pipeline(links, spec, ModelSettings(), shares_memory=True)
+    asyncio.run(run())
+    assert len(set(link.stage.seen)) == segments
 
 
 def test_mixed_candidates_are_refused_before_any_is_encoded(pipeline, stage):

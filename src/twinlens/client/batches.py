@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -15,7 +15,9 @@ from ..wire.items import Modality
 from ..wire.messages import ENCODE, RANK, Doc, Request
 from ..wire.requests import Capacity, ModelInfo, add_docs, docs_of, error_of, tag_error
 from ..wire.scoring import pair_bias
-from .items import Item, is_one_item, modality_of, to_doc
+from ..wire.shared_memory import Segment, Segments
+from .files import attach
+from .items import Item, is_one_item, modality_of, to_doc, to_doc_or_file
 
 # A request closes at this many bytes, so that it stays far below the server's limit.
 _BATCH_BYTES = 8 << 20
@@ -30,8 +32,9 @@ _READERS, _SLOW_READ_SECONDS = 4, 0.001
 class Transport(Protocol):
     """The way to the stages: over gRPC, or in this process."""
 
-    @property
-    def capacity(self) -> Capacity: ...
+    capacity: Capacity
+    # Whether the stages may be able to read this process's memory.
+    shares_memory: bool
 
     def submit(self, request: Request, has_images: bool) -> Future[Request]:
         """The reply, which describes its model, or a `ServiceError`. Cancelling the future drops the work."""
@@ -66,11 +69,19 @@ class BaseSession:
         return requests.new_request(endpoint, **parameters)
 
 
+class _Entry(NamedTuple):
+    # Its id is its item's index. One that the client itself has refused carries its error, and is not sent.
+    doc: Doc
+    # An image file, which joins its document only in a request.
+    file: bytes
+    size: int
+
+
 class _Sent(NamedTuple):
-    # Each one's id is its item's index. Those that the client itself refused are here too, and were not sent.
-    docs: list[Doc]
+    entries: list[_Entry]
     reply: Future[Request]
     size: int
+    segment: Segment | None
 
 
 class Batches:
@@ -88,8 +99,9 @@ class Batches:
         self._modalities: set[Modality] = set()
         self._sent: deque[_Sent] = deque()
         self._readers: ThreadPoolExecutor | None = None
-        self._reading: deque[Future[tuple[Doc, int]]] = deque()
-        self._open: list[Doc] = []
+        self._reading: deque[Future[_Entry]] = deque()
+        self._segments = Segments()
+        self._open: list[_Entry] = []
         self._open_bytes, self._open_weight = 0, 0.0
         self._added, self._received, self._finished = 0, 0, False
         self._show_progress, self._shown_at = show_progress, 0.0
@@ -103,7 +115,10 @@ class Batches:
 
     def __exit__(self, *_: object) -> None:
         while self._sent:
-            self._sent.pop().reply.cancel()
+            (sent := self._sent.pop()).reply.cancel()
+            if sent.segment:
+                sent.segment.close()
+        self._segments.close()
         if self._readers:
             self._readers.shutdown(wait=False)
         self._print_progress("\n")
@@ -120,33 +135,33 @@ class Batches:
             return
         self._take_files()
         started = time.perf_counter()
-        doc, size = self._read_item(item)
+        entry = self._read_item(item)
         if is_file and self._added and time.perf_counter() - started > _SLOW_READ_SECONDS:
             self._readers = ThreadPoolExecutor(_READERS, "twinlens-read")
-        self._append(doc, size)
+        self._append(entry)
 
-    def _read_item(self, item: Item) -> tuple[Doc, int]:
-        """Its document, which carries its error if it has one, and its size."""
+    def _read_item(self, item: Item) -> _Entry:
         try:
-            doc = self._to_doc(item)
+            doc, file = self._to_doc(item)
         except ServiceError as error:
-            tag_error(doc := Doc(), error)
-        # `ByteSize` would copy a file twice.
-        return doc, len(item) if isinstance(item, bytes) else doc.ByteSize()
+            doc, file = Doc(), b""
+            tag_error(doc, error)
+        return _Entry(doc, file, len(file) + doc.ByteSize())
 
     def _take_files(self, leaving: int = 0) -> None:
         while len(self._reading) > leaving:
-            self._append(*self._reading.popleft().result())
+            self._append(self._reading.popleft().result())
 
-    def _append(self, doc: Doc, size: int) -> None:
-        if self._query is not None and (doc.text or doc.uri or doc.HasField("tensor") or doc.blob):
+    def _append(self, entry: _Entry) -> None:
+        doc, file, size = entry
+        if self._query is not None and (file or doc.text or doc.uri or doc.HasField("tensor") or doc.blob):
             self._modalities.add(_modality(doc))
             self.bias(None)
         doc.id = str(self._added)
         self._added += 1
         if self._open and self._open_bytes + size > _BATCH_BYTES:
             self._flush()
-        self._open.append(doc)
+        self._open.append(entry)
         self._open_bytes += size
         self._open_weight += 1 / _TEXTS_PER_IMAGE[self._endpoint] if doc.HasField("text") else 1
         if self._open_weight >= self._session.batch_size:
@@ -167,24 +182,32 @@ class Batches:
 
     def receive(self) -> list[Doc]:
         """A document for each item of the oldest request, in order. Its reply must have arrived."""
-        docs, answer, size = self._sent.popleft()
-        try:
+        entries, answer, _, segment = self._sent.popleft()
+        docs, failure = [entry.doc for entry in entries], answer.exception()
+        if segment:
+            self._segments.give_back(segment, is_unused=not failure)
+        if not isinstance(failure, ServiceError):
             docs = self._read(answer.result(), docs)
-        except ServiceError as error:
-            if error.code is not Code.TOO_LARGE or not docs or not answer.exception():
-                raise
+        elif failure.code is Code.FORBIDDEN and segment:
+            self._session.transport.shares_memory = False
+            self._sent.appendleft(self._send(entries))
+            return []
+        elif failure.code is not Code.TOO_LARGE or not docs:
+            raise failure
+        elif half := len(docs) // 2:
             # Halved until it is within this server's limits, or the item that is too large is alone.
-            if half := len(docs) // 2:
-                self._sent.extendleft(self._send(part, size // 2) for part in (docs[half:], docs[:half]))
-                return []
-            tag_error(docs[0], error)
+            self._sent.extendleft(map(self._send, (entries[half:], entries[:half])))
+            return []
+        else:
+            tag_error(docs[0], failure)
         self._received += len(docs)
         if time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
             self._print_progress("")
         return docs
 
-    def _to_doc(self, item: Item) -> Doc:
-        return to_doc(item)
+    def _to_doc(self, item: Item) -> tuple[Doc, bytes]:
+        content = to_doc_or_file(item)
+        return (Doc(blob=b""), content) if isinstance(content, bytes) else (content, b"")
 
     def _read(self, reply: Request, docs: list[Doc]) -> list[Doc]:
         info = requests.read_model_info(reply)
@@ -203,27 +226,32 @@ class Batches:
         transport, in_flight = self._session.transport, self._session.in_flight
         return len(self._sent) >= (in_flight or _LEAST_IN_FLIGHT) and (
             in_flight is not None
-            or sum(len(each.docs) for each in self._sent) >= 2 * transport.capacity.depth
+            or sum(len(each.entries) for each in self._sent) >= 2 * transport.capacity.depth
             or sum(each.size for each in self._sent)
             >= max(_LEAST_IN_FLIGHT, transport.capacity.decoders) * _BATCH_BYTES
         )
 
     def _flush(self) -> None:
-        self._sent.append(self._send(self._open, self._open_bytes))
+        self._sent.append(self._send(self._open))
         self._open, self._open_bytes, self._open_weight = [], 0, 0.0
 
-    def _send(self, docs: list[Doc], size: int) -> _Sent:
-        good = [doc for doc in docs if not error_of(doc)]
-        return _Sent(docs, self._session.transport.submit(self._request(good), has_images(good)), size)
+    def _send(self, entries: list[_Entry]) -> _Sent:
+        transport, good = self._session.transport, [entry for entry in entries if not error_of(entry.doc)]
+        request, docs = self._request([entry.doc for entry in good])
+        by_reference = transport.shares_memory and transport.capacity.takes_references
+        segment = attach(docs, [entry.file for entry in good], self._segments if by_reference else None)
+        reply = transport.submit(request, not segment and has_images(docs))
+        return _Sent(entries, reply, sum(entry.size for entry in entries), segment)
 
-    def _request(self, docs: list[Doc]) -> Request:
+    def _request(self, docs: list[Doc]) -> tuple[Request, Sequence[Doc]]:
+        """The request, and its copies of the documents."""
         request = self._session.new_request(self._endpoint, {requests.DROP_IMAGE_CONTENT: True})
         field = docs_of(request)
         if self._query is not None:
             add_docs(field, [self._query])
             field = field[0].matches
         add_docs(field, docs)
-        return request
+        return request, field
 
     def _print_progress(self, end: str) -> None:
         if self._show_progress:

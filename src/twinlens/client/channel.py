@@ -42,6 +42,8 @@ class Channel:
         self.capacity = Capacity()
         self._metadata = [("authorization", api_key)] if api_key else []
         local = url.hostname in ("localhost", "127.0.0.1", "::1")
+        # Until the server refuses a reference, as one in a container or behind a tunnel does.
+        self.shares_memory = local
         options = (*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
         self._open = partial(grpc.insecure_channel, self.target, options)
         if url.scheme == "grpcs":

@@ -52,9 +52,15 @@ def is_one_item(items: object) -> bool:
 
 
 def to_doc(item: Item) -> Doc:
+    content = to_doc_or_file(item)
+    return Doc(blob=content) if isinstance(content, bytes) else content
+
+
+def to_doc_or_file(item: Item) -> "Doc | bytes":
+    """An image file stays bytes, since each way into a document and out again would copy it."""
     modality, content = _unwrap(item)
     try:
-        return Doc(text=content) if modality == "text" else _image_doc(content)
+        return Doc(text=content) if modality == "text" else _image(content)
     except UnicodeError:
         raise ServiceError(Code.INVALID, "the text is not valid Unicode: it has a lone surrogate") from None
 
@@ -98,20 +104,20 @@ def _unwrap(item: Item, modality: Modality | None = None) -> tuple[Modality, Any
     raise ServiceError(Code.INVALID, f"a {type(item).__name__} is neither an image nor a text")
 
 
-def _image_doc(image: Any) -> Doc:
+def _image(image: Any) -> "Doc | bytes":
     if isinstance(image, str):
         if isinstance(image, Url) or URL.match(image):
             return Doc(uri=image)
         if is_data_uri(image) or BASE64_IMAGE.match(image):
             return read_item(image, "image")
     if isinstance(image, _BYTES):
-        return Doc(blob=bytes(image))
+        return bytes(image)
     if isinstance(image, str | os.PathLike) or _is_file(image):
-        return Doc(blob=_read(image))
+        return _read(image)
     if is_instance(image, "PIL.Image", "Image"):
         from .lossless import pil_to_bytes
 
-        return Doc(blob=pil_to_bytes(image))
+        return pil_to_bytes(image)
     doc = Doc()
     write_numbers(doc.tensor, image)
     return doc

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -79,15 +79,20 @@ class _Documents(Batches):
         self._errors: dict[int, Any] = {}
         self._cut: list[int] = []
 
-    def _to_doc(self, item: Item) -> Doc:
-        return _swapped(_FORMS[self._target][0](item))
+    def _to_doc(self, item: Item) -> tuple[Doc, bytes]:
+        doc = _swapped(_FORMS[self._target][0](item))
+        if not (file := doc.blob):
+            return doc, b""
+        # A copy, since a document keeps the memory of what it once held.
+        doc.blob = b""
+        return Doc.FromString(doc.SerializeToString()), file
 
-    def _request(self, docs: list[Doc]) -> Request:
+    def _request(self, docs: list[Doc]) -> tuple[Request, Sequence[Doc]]:
         request = self._session.new_request(self._target, {DROP_IMAGE_CONTENT: True, **self._parameters})
         for doc in docs:
             (sent := docs_of(request).add()).CopyFrom(doc)
             _swapped(sent)
-        return request
+        return request, docs_of(request)
 
     def _read(self, reply: Request, docs: list[Doc]) -> list[Doc]:
         for doc in docs_of(reply):

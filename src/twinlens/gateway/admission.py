@@ -19,6 +19,7 @@ from twinlens.system import metrics
 from twinlens.system.budget import Budget, Hold
 from twinlens.system.logs import log
 from twinlens.wire.errors import Code, ServiceError
+from twinlens.wire.shared_memory import Span
 
 # A request with no more images than this may pass those that wait.
 _FEW_IMAGES = 2
@@ -36,6 +37,8 @@ class Load:
     items: int
     images: int
     size: int
+    # One reference into each segment of shared memory that holds some of its files.
+    shared: tuple[Span, ...] = ()
 
     @property
     def kind(self) -> Tower:

@@ -10,6 +10,7 @@ from twinlens.wire.arrays import read_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import ITEM_ERRORS, docs_of, error_about, parameter, parse_request
+from twinlens.wire.shared_memory import Span
 
 # A field takes as little as 2 bytes on the wire and hundreds once parsed, so long messages are counted first.
 _ALWAYS_CHEAP_BYTES = 128 * 1024
@@ -25,8 +26,8 @@ def parse_within_limits(data: bytes, limits: Limits) -> Request:
 
 
 def check(request: Request, size: int, limits: Limits) -> Load:
-    check_size(size, limits)
     items = images = 0
+    shared = {}
     for doc in _walk(docs_of(request), limits):
         items += 1
         check_count(items, limits)
@@ -36,9 +37,12 @@ def check(request: Request, size: int, limits: Limits) -> Load:
             )
         _check_arrays(doc)
         images += tower_of(doc) == "image"
+        if span := Span.parse(doc.uri):
+            shared[span.path, span.secret], size = span, size + span.length
+    check_size(size, limits)
     if not parameter(request, ITEM_ERRORS):
         _refuse_shared_ids(docs_of(request))
-    return Load(max(1, items), images, size)
+    return Load(max(1, items), images, size, (*shared.values(),))
 
 
 def check_size(size: int, limits: Limits) -> None:

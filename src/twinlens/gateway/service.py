@@ -25,7 +25,6 @@ from twinlens.wire.requests import (
     MODEL,
     PREVIEW,
     RESULTS,
-    Capacity,
     docs_of,
     parameter,
     write_capacity,
@@ -110,6 +109,8 @@ class Service:
             message = f"no endpoint {endpoint[:100]!r}: this Flow has {', '.join(sorted(known))}"
             raise ServiceError(Code.NOT_FOUND, message)
         request.header.exec_endpoint = endpoint
+        if not all(pipeline.takes_references and span.is_reachable() for span in load.shared):
+            raise ServiceError(Code.FORBIDDEN, "the server cannot read that shared memory: send the files")
         if endpoint == SEARCH and self.has_index:
             # Its matches take room as if it had brought them.
             limit, _ = read_search(request, load.items, self.limits.max_items)
@@ -132,9 +133,7 @@ class Service:
         work, job.request = job.pipeline.run(job.request, job.peer), None
         with metrics.STAGE_SECONDS.time():
             reply = await work
-        write_capacity(
-            reply, Capacity(job.pipeline.depth(job.load.kind), self._group.size, job.pipeline.decoders)
-        )
+        write_capacity(reply, job.pipeline.capacity(job.load.kind, self._group.size))
         return reply
 
     async def metrics_page(self) -> bytes:

@@ -1,10 +1,11 @@
-"""A decoder's process. Its standard input is a socket that brings its settings, and then one picture at a time."""
+"""A decoder's process. Its standard input is a socket that brings its settings, and then pictures."""
 
 import math
 import os
 import pickle
 import signal
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +14,13 @@ import numpy as np
 from twinlens.inputs.images import ImagePreprocessor, raise_pillow_limit
 from twinlens.inputs.limits import HeavyImage
 from twinlens.inputs.previews import Previewer
-from twinlens.inputs.shared_images import SharedImage
-from twinlens.inputs.spec import ImageSpec, Preview
+from twinlens.inputs.spec import ImageSpec, Preview, SharedImage
 from twinlens.system.allocator import keep_buffers_on_the_heap
 from twinlens.system.logs import as_service_error
 from twinlens.wire.errors import Code, ServiceError
+
+# Of several pictures, those that are not begun by then are left, so that other callers get their turn.
+_TURN_SECONDS = 0.05
 
 
 def main() -> None:
@@ -36,7 +39,7 @@ def main() -> None:
                 images = _on_the_card(spec, max_pixels, card)
                 return None
             if isinstance(source, SharedImage):
-                source.write_pixels(images.from_bytes(source.read_file(), light_only=light_only))
+                source.pixels.write(images.from_bytes(source.file.read(), light_only=light_only).data)
                 return None
             if isinstance(source, bytes):
                 return images.from_bytes(source, light_only=light_only)
@@ -52,7 +55,12 @@ def main() -> None:
             signal.alarm(0)
 
     while True:
-        pickle.dump(outcome(pickle.load(owner)), owner, protocol=5)
+        sources, outcomes, until = pickle.load(owner), [], time.monotonic() + _TURN_SECONDS
+        for source in sources:
+            outcomes.append(outcome(source))
+            if time.monotonic() > until:
+                break
+        pickle.dump(outcomes, owner, protocol=5)
         owner.flush()
 
 

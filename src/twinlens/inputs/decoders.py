@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
@@ -18,8 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.inputs.limits import HeavyImage
-from twinlens.inputs.shared_images import SharedImage
-from twinlens.inputs.spec import ImageSpec, Preview
+from twinlens.inputs.spec import ImageSpec, Preview, SharedImage
 from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller, FairQueue
 from twinlens.wire.errors import Code, ServiceError
@@ -29,12 +29,15 @@ log = logging.getLogger(__name__)
 # A shared image's pixels are left in their place there, and the result is None.
 Source = bytes | NDArray[Any] | Preview | SharedImage
 Pixels = NDArray[np.uint8]
+_Outcome = Pixels | Exception
 
 # A picture near the limits takes a small board minutes.
 _HEAVY_TIMEOUT_FACTOR = 10
 # A file of this size is likely to be a large photo.
-_WORTH_A_CARD = 300_000
+_LARGE_FILE = 300_000
 _CARD_STARTS = 3
+# Small files of one caller go to a decoder this many at a time, since waking it costs a tenth of decoding one.
+_MOST_AT_ONCE = 8
 
 
 class _Settings(NamedTuple):
@@ -50,6 +53,8 @@ class _Job(NamedTuple):
     caller: Caller
     result: asyncio.Future[Pixels]
     arrived: float
+    # Whether it may go to a decoder together with others.
+    can_join: bool
 
 
 class Decoders:
@@ -62,9 +67,9 @@ class Decoders:
 
     def submit(self, source: Source, caller: Caller) -> asyncio.Future[Pixels]:
         """Cancelling the result drops the picture, unless it is being decoded."""
-        job = _Job(source, caller, asyncio.get_running_loop().create_future(), time.monotonic())
-        self._light.add(job)
-        return job.result
+        result = asyncio.get_running_loop().create_future()
+        self._light.add(_Job(source, caller, result, time.monotonic(), 0 < _file_size(source) < _LARGE_FILE))
+        return result
 
     async def decode(self, source: Source, caller: Caller) -> Pixels:
         return await self.submit(source, caller)
@@ -78,7 +83,7 @@ class _Group:
     """Up to `count` processes, started as they are needed. A thread feeds each one until nothing waits."""
 
     def __init__(self, settings: _Settings, count: int, heavy: "_Group | None" = None) -> None:
-        self._settings, self._free, self._heavy = settings, count, heavy
+        self._settings, self._count, self._free, self._heavy = settings, count, count, heavy
         self._threads = ThreadPoolExecutor(count + 1, "decoder")
         self._card = _Card(settings) if settings.card and settings.spec.resize != "immich" else None
         self._waiting: FairQueue[_Job] = FairQueue()
@@ -90,7 +95,7 @@ class _Group:
         self._depth.inc()
         with self._lock:
             self._waiting.push(job.caller, job)
-            if (card := self._card) and card.is_free and _file_size(job.source) >= _WORTH_A_CARD:
+            if (card := self._card) and card.is_free and _file_size(job.source) >= _LARGE_FILE:
                 card.is_free, is_ready = False, card.is_ready
                 self._threads.submit(self._feed, card)
                 if is_ready:
@@ -116,39 +121,51 @@ class _Group:
                     else:
                         self._free += 1
                     return
-                job = self._waiting.pop()
-            self._depth.dec()
-            if job.result.done():
+                most = 1 if card else min(_MOST_AT_ONCE, len(self._waiting) // self._count)
+                jobs = self._waiting.pop_several(most, lambda job: job.can_join)
+            self._depth.dec(len(jobs))
+            if not (jobs := [job for job in jobs if not job.result.done()]):
                 continue
-            self._waits.observe(time.monotonic() - job.arrived)
-            outcome = card.decode(job.source, self._decode) if card else self._decode(job.source)
-            if self._heavy and isinstance(outcome, HeavyImage):
-                self._heavy.add(job)
-            else:
-                with suppress(RuntimeError):  # its loop has closed
-                    job.result.get_loop().call_soon_threadsafe(_settle, job.result, outcome)
+            self._waits.observe(time.monotonic() - jobs[0].arrived)
+            sources, settled = [job.source for job in jobs], defaultdict(list)
+            outcomes = card.decode(sources, self._decode) if card else self._decode(sources)
+            for job in jobs[len(outcomes) :]:
+                self.add(job._replace(can_join=False))
+            for job, outcome in zip(jobs, outcomes, strict=False):
+                if self._heavy and isinstance(outcome, HeavyImage):
+                    self._heavy.add(job._replace(can_join=False))
+                else:
+                    settled[job.result.get_loop()].append((job.result, outcome))
+            for loop, results in settled.items():
+                with suppress(RuntimeError):  # it has closed
+                    loop.call_soon_threadsafe(_settle, results)
 
-    def _decode(self, source: Source) -> Pixels | Exception:
-        # The first process may have been killed from outside, so a new one has the last word.
-        for is_retry in (False, True):
-            with self._lock:
-                idle = self._idle.pop() if self._idle and not is_retry else None
-            try:
-                process = idle or _Process(self._settings)
-            except OSError as error:
-                return ServiceError(Code.UNAVAILABLE, f"cannot start a decoder: {error.strerror}")
-            try:
-                outcome = process.exchange(source)
-            except Exception as error:
-                process.end()
-                if isinstance(error, TimeoutError):
-                    return ServiceError(
-                        Code.INVALID, f"the image was not decoded in {self._settings.timeout:g} s"
-                    )
-            else:
-                self._idle.append(process)
-                return outcome
-        return ServiceError(Code.INVALID, "the image crashed its decoder twice: it is probably damaged")
+    def _decode(self, sources: list[Source], *, is_retry: bool = False) -> list[_Outcome]:
+        """Of several, it may give only the first outcomes, or none if one of them has stopped the decoder."""
+        with self._lock:
+            idle = self._idle.pop() if self._idle and not is_retry else None
+        try:
+            process = idle or _Process(self._settings)
+        except OSError as error:
+            return [ServiceError(Code.UNAVAILABLE, f"cannot start a decoder: {error.strerror}")]
+        try:
+            outcomes = process.exchange(sources)
+        except Exception as error:
+            process.end()
+            if len(sources) > 1:
+                return []
+            if isinstance(error, TimeoutError):
+                return [
+                    ServiceError(Code.INVALID, f"the image was not decoded in {self._settings.timeout:g} s")
+                ]
+            if is_retry:
+                return [
+                    ServiceError(Code.INVALID, "the image crashed its decoder twice: it is probably damaged")
+                ]
+            # The process may have been killed from outside, so a new one has the last word.
+            return self._decode(sources, is_retry=True)
+        self._idle.append(process)
+        return outcomes
 
 
 class _Card:
@@ -164,7 +181,7 @@ class _Card:
             self._starts_left -= 1
             try:
                 self._process = _Process(self._settings)
-                if isinstance(refusal := self._process.exchange(None), Exception):
+                if isinstance(refusal := self._process.exchange([None])[0], Exception):
                     raise refusal
                 self.is_ready = True
                 log.info("Large JPEGs are also decoded on %s", self._settings.card)
@@ -173,13 +190,15 @@ class _Card:
                 log.warning("No JPEGs will be decoded on %s: %r", self._settings.card, error)
         return self.is_ready
 
-    def decode(self, source: Source, usual: Callable[[Source], Pixels | Exception]) -> Pixels | Exception:
+    def decode(
+        self, sources: list[Source], usual: Callable[[list[Source]], list[_Outcome]]
+    ) -> list[_Outcome]:
         try:
-            return cast(_Process, self._process).exchange(source)
+            return cast(_Process, self._process).exchange(sources)
         except Exception as error:
             log.warning("The decoder on %s has failed: %r", self._settings.card, error)
             self.end()
-            return usual(source)
+            return usual(sources)
 
     def end(self) -> None:
         self.is_ready = False
@@ -189,17 +208,18 @@ class _Card:
 
 def _file_size(source: Source) -> int:
     if isinstance(source, SharedImage):
-        return source.file_length
+        return source.file.length
     return len(source) if isinstance(source, bytes) else 0
 
 
-def _settle(result: asyncio.Future[Pixels], outcome: Pixels | Exception) -> None:
-    if result.done():
-        return
-    if isinstance(outcome, Exception):
-        result.set_exception(outcome)
-    else:
-        result.set_result(outcome)
+def _settle(outcomes: list[tuple[asyncio.Future[Pixels], _Outcome]]) -> None:
+    for result, outcome in outcomes:
+        if result.done():
+            continue
+        if isinstance(outcome, Exception):
+            result.set_exception(outcome)
+        else:
+            result.set_result(outcome)
 
 
 class _Process:
@@ -225,9 +245,9 @@ class _Process:
             self._file = ours.makefile("rwb")
         pickle.dump(tuple(settings), self._file)
 
-    def exchange(self, source: Source | None) -> Pixels | Exception:
+    def exchange(self, sources: Sequence[Source | None]) -> list[_Outcome]:
         """None asks it to take up the card of its settings."""
-        pickle.dump(source, self._file, protocol=5)
+        pickle.dump(sources, self._file, protocol=5)
         self._file.flush()
         return pickle.load(self._file)
 

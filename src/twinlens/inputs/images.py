@@ -74,6 +74,8 @@ class ImagePreprocessor:
         with _explained(file_format), contextlib.closing(file_format.open(io.BytesIO(data))) as image:
             size, drafted, memory = image.size, None, 0
             if isinstance(image, JpegImageFile):
+                # In one piece. libjpeg slows down near the end of each, and Pillow copies what is left over.
+                image.decodermaxblock = len(data)
                 memory = jpeg.coefficient_bytes(image, data)
                 if not self._as_stored:
                     drafted = jpeg.draft(image, data, self._short_side * _OVERSAMPLING)
@@ -153,7 +155,7 @@ class ImagePreprocessor:
         box = (left * extent[0], top * extent[1], right * extent[0], bottom * extent[1])
 
         def over(background: str) -> Pixels:
-            return np.array(
+            return np.asarray(
                 orientation.upright(colours.finish(self._resize(image, colours, box, background)))
             )
 

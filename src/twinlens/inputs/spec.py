@@ -1,7 +1,9 @@
 """How a model wants its images and texts prepared, as data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from twinlens.wire.shared_memory import Span
 
 Resize = Literal["crop", "squash"]
 
@@ -20,6 +22,13 @@ class ImageSpec:
     crop_rounding: Literal["floor", "even"] = "floor"
     # The side of a vision transformer's patches, where it is known.
     patch: int | None = None
+
+
+class SharedImage(NamedTuple):
+    """A file in shared memory, and the place there for its pixels."""
+
+    file: Span
+    pixels: Span
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ from twinlens.pipeline.settings import (
 from twinlens.pipeline.stages import Stage, build_stage
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Request
-from twinlens.wire.requests import Capacity
 
 
 def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Session:
@@ -42,6 +41,8 @@ def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Sessio
 
 
 class _DirectLink:
+    losses = 0
+
     def __init__(self, role: Role, stage: Stage) -> None:
         self.role: Role | None = role
         self.stage, self.statuses = stage, [stage.status()]
@@ -69,9 +70,8 @@ class _Transport:
         model = settings.load_model()
         links = [_DirectLink(role, build_stage(role, settings, limits, model)) for role in ROLES]
         self._pipeline = Pipeline(links, model.spec, settings, shares_memory=True)
-        self.capacity = Capacity(
-            max(map(self._pipeline.depth, settings.towers)), decoders=self._pipeline.decoders
-        )
+        self.capacity = max(map(self._pipeline.capacity, settings.towers))
+        self.shares_memory = self._pipeline.takes_references
         self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
         stages = [link.stage for link in links]
         self._thread = threading.Thread(target=_run, args=[self._loop, stages], name="twinlens", daemon=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from twinlens.inputs.shared_images import SharedImage
+from twinlens.inputs.spec import SharedImage
 from twinlens.model.spec import ModelSpec
 from twinlens.system import metrics
 from twinlens.system.fair_queue import Caller
@@ -19,6 +19,7 @@ from twinlens.wire.arrays import write_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
 from twinlens.wire.requests import LANGUAGE, docs_of, parameter, set_tags, tag_error, tags_of
+from twinlens.wire.shared_memory import Span
 
 ENVELOPE = "request"
 # In the envelope's tensor, for a document that has nothing to encode and is left as it is.
@@ -35,7 +36,8 @@ def pending(request: Request) -> Iterator[Doc]:
 
 
 def shared_image(item: Doc) -> SharedImage | None:
-    return SharedImage.parse(item.parent_id) if item.parent_id else None
+    spans: Any = map(Span.parse, item.parent_id.split())
+    return SharedImage(*spans) if item.parent_id else None
 
 
 def drop_content(item: Doc) -> None:

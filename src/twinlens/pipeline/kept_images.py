@@ -1,12 +1,11 @@
 """Keeps a request's images in the gateway while split and rank, which never look at one, have the request."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from twinlens.inputs.shared_images import share
+from twinlens.wire.shared_memory import Segment, Span
 
 
 class KeptImages:
@@ -30,12 +29,11 @@ class KeptImages:
                 if number := getattr(message, field):
                     setattr(message, field, self._images[int(number)])
 
-    def share_files(self, items: Any, side: int, held: ExitStack) -> None:
-        """Give the items that are files a reference to shared memory, which lasts until `held` closes."""
-        if files := [item for item in items if item.blob]:
-            images = held.enter_context(share([self._images[int(item.blob)] for item in files], side))
-            for item, image in zip(files, images, strict=True):
-                item.parent_id, item.blob = str(image), b""
+    def share_files(self, items: Any, side: int, segment: Segment) -> None:
+        """Tell each item that is a file where that lies in shared memory, and where its pixels are to go."""
+        for item in items:
+            if file := segment.add(self._images[int(item.blob)]) if item.blob else Span.parse(item.uri):
+                item.parent_id, item.blob, item.uri = f"{file} {segment.reserve(side * side * 3)}", b"", ""
 
 
 def _image_fields(docs: Any) -> Iterator[tuple[Any, str]]:

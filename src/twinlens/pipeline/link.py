@@ -19,6 +19,8 @@ class Link(Protocol):
     role: Role | None
     # Those that it adds to the Flow.
     endpoints: set[str]
+    # How many calls have been lost. A replica may still be at work on one.
+    losses: int
 
     @property
     def statuses(self) -> list[dict[str, Any]]:

@@ -6,12 +6,13 @@ the work, and only a few decoded images exist at a time.
 
 import asyncio
 import itertools
+import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
-from twinlens.inputs.shared_images import can_share
 from twinlens.model.spec import ModelSpec, Tower
 from twinlens.pipeline.failed_documents import FailedDocuments
 from twinlens.pipeline.items import fail, language_of, name_caller, name_model, pending
@@ -23,7 +24,8 @@ from twinlens.system.budget import Budget
 from twinlens.system.fair_queue import Caller
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import ENCODE, RANK, Doc, Request
-from twinlens.wire.requests import ModelInfo, add_docs, docs_of, write_model_info
+from twinlens.wire.requests import Capacity, ModelInfo, add_docs, docs_of, write_model_info
+from twinlens.wire.shared_memory import Segments, Span, can_share
 from twinlens.wire.uris import is_data_uri
 
 # Smaller pieces spend more on their hops than they gain in overlap.
@@ -50,6 +52,9 @@ class Pipeline:
         split, rank = roles.index("split"), roles.index("rank")
         self._before, self._between, self._after = links[:split], links[split + 1 : rank], links[rank + 1 :]
         self._split, self._encode, self._rank = links[split], links[roles.index("encode")], links[rank]
+        # Whether a caller may leave its files in shared memory. A user's executor would not find them there.
+        self.takes_references = self._shares_memory and not self._before
+        self._segments, self._requests = Segments(), 0
         # The items between split and rank, by kind. URLs have their own, so that a slow host holds up no file.
         self._windows: dict[str, Budget] = defaultdict(partial(Budget, reserve=_RESERVE))
         self._one_suspect = asyncio.Lock()
@@ -84,18 +89,25 @@ class Pipeline:
         one_round = sum(each["batch"].get(tower, 0) * each["concurrency"] for each in self._encode.statuses)
         return 2 * one_round + self.decoders * (tower == "image") + pieces * self._piece_size(tower)
 
+    def capacity(self, tower: Tower, gateways: int = 1) -> Capacity:
+        return Capacity(self.depth(tower), gateways, self.decoders, self.takes_references)
+
     async def run(self, request: Request, caller: Caller) -> Request:
         """The reply, which names the model. `request` is used up."""
-        times, kept = Request(), KeptImages()
-        whole, encoding = times.routes.add(executor="gateway"), times.routes.add(executor="encode")
-        whole.start_time.GetCurrentTime()
+        arrived, kept = time.time_ns(), KeptImages()
         request = await self._through(self._before, request)
         kept.take_from(docs_of(request))
         request = await self._through([self._split], request)
 
-        encoding.start_time.GetCurrentTime()
-        await self._encode_items(request, kept, caller)
-        encoding.end_time.GetCurrentTime()
+        started = time.time_ns()
+        self._requests += 1
+        try:
+            await self._encode_items(request, kept, caller)
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._segments.close()
+        encoded = time.time_ns()
 
         if request.header.exec_endpoint == RANK:
             name_model(docs_of(request)[0], self._spec)
@@ -104,11 +116,12 @@ class Pipeline:
         reply = await self._through(self._after, request)
 
         # Rounded up, since clip_client divides by this time in whole milliseconds.
-        whole.end_time.GetCurrentTime()
-        least = whole.start_time.ToNanoseconds() + _MILLISECOND
-        whole.end_time.FromNanoseconds(max(whole.end_time.ToNanoseconds(), least))
+        answered = max(time.time_ns(), arrived + _MILLISECOND)
         reply.ClearField("routes")
-        reply.MergeFrom(times)
+        for name, start, end in (("gateway", arrived, answered), ("encode", started, encoded)):
+            route = reply.routes.add(executor=name)
+            route.start_time.FromNanoseconds(start)
+            route.end_time.FromNanoseconds(end)
         write_model_info(reply, self.info)
         return reply
 
@@ -138,9 +151,10 @@ class Pipeline:
         language = language_of(request)
         for item in pending(request):
             if not self._recall(language, item):
-                groups[
-                    item.modality, "url" if item.uri and not is_data_uri(item.uri) else item.modality
-                ].append(item)
+                is_url = item.uri and not (
+                    is_data_uri(item.uri) or (self.takes_references and Span.parse(item.uri))
+                )
+                groups[item.modality, "url" if is_url else item.modality].append(item)
         blank = Request(header=request.header, parameters=request.parameters)
         name_caller(blank, turn := (*caller, next(self._numbers)))
 
@@ -185,11 +199,9 @@ class Pipeline:
         piece = Request()
         piece.CopyFrom(blank)
         add_docs(docs_of(piece), items)
-        with ExitStack() as held:
-            if self._shares_memory:
-                # With no descriptor or memory to spare, the files go in the message.
-                with suppress(OSError, MemoryError):
-                    kept.share_files(docs_of(piece), self._spec.image.size, held)
+        with (
+            self._sharing(docs_of(piece), kept) if self._shares_memory and kind == "image" else nullcontext()
+        ):
             kept.put_back(docs_of(piece))
             finished = docs_of(await self._through(self._between, piece, kind, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:
@@ -200,6 +212,23 @@ class Pipeline:
         for item, result in zip(items, finished, strict=True):
             self._remember(language, item.text, result)
             item.CopyFrom(result)
+
+    @contextmanager
+    def _sharing(self, items: Any, kept: KeptImages) -> Iterator[None]:
+        segment, losses, is_unused = None, [link.losses for link in self._between], False
+        try:
+            try:
+                kept.share_files(items, self._spec.image.size, segment := self._segments.take())
+            except OSError:
+                # With no descriptor or memory to spare, the files that are here go in the message.
+                if any(Span.parse(item.uri) for item in items):
+                    raise ServiceError(Code.OVERLOADED, "the server has no shared memory to spare") from None
+            yield
+            # A replica that wakes up late must not write over another piece's pixels.
+            is_unused = losses == [link.losses for link in self._between]
+        finally:
+            if segment:
+                self._segments.give_back(segment, is_unused=is_unused)
 
     def _remember(self, language: str | None, text: str, result: Doc) -> None:
         if self._text_cache and 0 < len(text) <= _LONGEST_CACHED_TEXT and result.HasField("embedding"):

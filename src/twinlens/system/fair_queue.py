@@ -1,7 +1,7 @@
 """A queue in which callers take turns."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 # Who asks, from the widest group to the narrowest, such as (address, port, request).
@@ -38,15 +38,22 @@ class FairQueue(Generic[_Item]):
         return self._items[0] if self._items else self._groups[self._next_group()].peek()
 
     def pop(self) -> _Item:
-        self._length -= 1
+        return self.pop_several(1, bool)[0]
+
+    def pop_several(self, most: int, can_join: Callable[[_Item], object]) -> list[_Item]:
+        """The next item. If it can join others, also those of its caller that follow and can, in the same turn."""
         if self._items:
-            return self._items.popleft()
-        key = self._next_group()
-        item = self._groups[key].pop()
-        self._first_was_served = bool(self._groups[key])
-        if not self._first_was_served:
-            del self._groups[key]
-        return item
+            taken = [self._items.popleft()]
+            while len(taken) < most and self._items and can_join(taken[0]) and can_join(self._items[0]):
+                taken.append(self._items.popleft())
+        else:
+            key = self._next_group()
+            taken = self._groups[key].pop_several(most, can_join)
+            self._first_was_served = bool(self._groups[key])
+            if not self._first_was_served:
+                del self._groups[key]
+        self._length -= len(taken)
+        return taken
 
     def _next_group(self) -> Hashable:
         # A group goes to the back only now, so that one which arrived during its turn is ahead of it.

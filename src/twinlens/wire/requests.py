@@ -1,10 +1,9 @@
 """What twinlens reads from a request and adds to a reply, beyond the documents' own fields."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import ListValue, Struct
 
@@ -49,6 +48,8 @@ class Capacity(NamedTuple):
     gateways: int = 1
     # Each can work on a file of its own.
     decoders: int = 0
+    # Whether a caller on the same machine may leave its files in shared memory, and send a `Span` as each one's uri.
+    takes_references: int = False
 
 
 def parse_request(data: bytes) -> Request:
@@ -105,18 +106,19 @@ def write_results(reply: Request, **values: Any) -> None:
     reply.parameters.get_or_create_struct(RESULTS).get_or_create_struct(OURS).update(values)
 
 
-def read_results(reply: Request) -> dict[str, Any]:
-    return MessageToDict(reply.parameters[RESULTS][OURS])
+def read_results(reply: Request) -> Any:
+    return reply.parameters[RESULTS][OURS]
 
 
 def write_model_info(reply: Request, info: ModelInfo) -> None:
-    write_results(reply, **asdict(info))
+    write_results(reply, **vars(info))
 
 
 def read_model_info(reply: Request) -> ModelInfo:
     results = read_results(reply)
-    names = ("model", "fingerprint", "logit_scale", "logit_bias", "towers")
-    return ModelInfo(dimensions=int(results["dimensions"]), **{name: results[name] for name in names})
+    names = ("model", "fingerprint", "logit_scale", "logit_bias")
+    found = {name: results[name] for name in names}
+    return ModelInfo(dimensions=int(results["dimensions"]), towers=[*results["towers"]], **found)
 
 
 def write_capacity(reply: Request, capacity: Capacity) -> None:

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.datastructures import Headers
@@ -30,8 +29,6 @@ _PATIENCE_SECONDS = 30.0
 _SLOWEST_BYTES_PER_SECOND = 8 * 1024
 # A value takes as little as 2 bytes in JSON and 80 once parsed. By default this admits ten 224 px tensors.
 _VALUES_PER_ITEM = 128
-# A slice this long stays in the processor's cache.
-_CACHED_BYTES = 256 * 1024
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
 
@@ -65,22 +62,23 @@ async def read_body(
     headers = request.headers
     declared = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
     check_size(declared or 0, limits)
-    data, chunks = bytearray(), request.stream()
+    chunks, arrived, length = request.stream(), [], 0
 
     async def read_past(size: int, transfer: Transfer | None = None) -> bool:
         """False if the body ends first."""
+        nonlocal length
         now = asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS) as timer:
-                while len(data) <= size:
+                while length <= size:
                     if (chunk := await anext(chunks, None)) is None:
                         return False
-                    data.extend(chunk)
-                    check_size(len(data), limits)
+                    arrived.append(chunk)
+                    check_size(length := length + len(chunk), limits)
                     earned = len(chunk) / _SLOWEST_BYTES_PER_SECOND
                     timer.reschedule(min((timer.when() or 0) + earned, now() + _PATIENCE_SECONDS))
                     if transfer:
-                        transfer.done = len(data) / size
+                        transfer.done = length / size
         except TimeoutError:
             raise Refusal(408, Code.TIMEOUT, "the body arrived too slowly", {"Connection": "close"}) from None
         return True
@@ -93,13 +91,15 @@ async def read_body(
                 if not await read_past(size, transfer):
                     break
 
+    data = b"".join(arrived)
+    arrived.clear()
     # Anything else is taken for JSON, which `curl -d` sends under another name.
     if headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return Body(await _parse_form(headers, data, limits.max_items), len(data))
     return Body(_parse_json(data, limits.max_items * _VALUES_PER_ITEM), len(data))
 
 
-def _parse_json(data: bytearray, most_values: int) -> dict[str, Any]:
+def _parse_json(data: bytes, most_values: int) -> dict[str, Any]:
     if len(data) > most_values and _most_values_in(data) > most_values:
         raise ServiceError(Code.TOO_LARGE, f"the JSON has over {most_values:,} values (max_items)")
     try:
@@ -117,18 +117,17 @@ def _parse_json(data: bytearray, most_values: int) -> dict[str, Any]:
     return fields
 
 
-def _most_values_in(data: bytearray) -> int:
-    """Every value in a list or object follows one of three marks. `count` would take longer than the parser."""
-    view = np.frombuffer(data, np.uint8)
-    slices = np.array_split(view, 1 + len(view) // _CACHED_BYTES)
-    return sum(int(np.count_nonzero(each == mark)) for each in slices for mark in b",[{")
+def _most_values_in(data: bytes) -> int:
+    """Every value in a list or object follows one of three marks. Base64 has none, and `find` is quick to say so."""
+    slices = [(mark, at, at + _SMALL_BYTES) for at in range(0, len(data), _SMALL_BYTES) for mark in b",[{"]
+    return sum(data.count(*each) for each in slices if data.find(*each) >= 0)
 
 
 class _InMemoryParser(MultiPartParser):
     spool_max_size = 0  # Never roll over to a temporary file.
 
 
-async def _parse_form(headers: Headers, data: bytearray, most_parts: int) -> dict[str, Any]:
+async def _parse_form(headers: Headers, data: bytes, most_parts: int) -> dict[str, Any]:
     """A name that comes more than once gives a list."""
     parser = _InMemoryParser(
         headers, _in_slices(data), max_files=most_parts, max_fields=most_parts, max_part_size=len(data)
@@ -148,8 +147,8 @@ async def _parse_form(headers: Headers, data: bytearray, most_parts: int) -> dic
     return {name: each[0] if len(each) == 1 else each for name, each in values.items()}
 
 
-async def _in_slices(data: bytearray) -> AsyncGenerator[bytes, None]:
+async def _in_slices(data: bytes) -> AsyncGenerator[bytes, None]:
     """The parser is written in Python, so other requests get a turn between slices."""
     for start in range(0, len(data), _SMALL_BYTES):
-        yield bytes(data[start : start + _SMALL_BYTES])
+        yield data[start : start + _SMALL_BYTES]
         await asyncio.sleep(0)

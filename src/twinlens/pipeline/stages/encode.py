@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.inference.batcher import Batcher, Vector
@@ -98,12 +99,14 @@ class Encode(Stage):
         for tower in self._towers.values():
             tower.close()
 
+    def _input(self, item: Doc) -> NDArray[Any]:
+        if shared := shared_image(item):
+            return np.frombuffer(shared.pixels.read(), np.uint8).reshape(self._model.spec.image.size, -1, 3)
+        return read_array(item.tensor)
+
     async def _embed(self, item: Doc, submit: _Submit) -> None:
         try:
-            shared = shared_image(item)
-            vector = await submit(
-                shared.read_pixels(self._model.spec.image.size) if shared else read_array(item.tensor)
-            )
+            vector = await submit(self._input(item))
         except Exception as raised:
             error = as_service_error(raised, "encode")
             # A probe tells an item that the model cannot take from a device that has gone wrong.

@@ -2,18 +2,25 @@
 
 import asyncio
 import base64
-from contextlib import AsyncExitStack
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from twinlens.backends.machine import decoding_card
-from twinlens.inputs.decoders import Decoders, Source
-from twinlens.inputs.shared_images import SharedImage
-from twinlens.inputs.spec import Preview
+from twinlens.inputs.decoders import Decoders, Pixels
+from twinlens.inputs.spec import Preview, SharedImage
 from twinlens.model import Model
-from twinlens.pipeline.items import caller_of, fail, language_of, pending, replace_content, shared_image
+from twinlens.pipeline.items import (
+    caller_of,
+    fail,
+    is_pending,
+    language_of,
+    pending,
+    replace_content,
+    shared_image,
+)
 from twinlens.pipeline.settings import Limits, ModelSettings
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system.budget import Budget
@@ -36,7 +43,7 @@ class Preprocess(Stage):
     def __init__(self, model: Model, settings: ModelSettings, limits: Limits) -> None:
         self.spec, self._limits, self._language = model.spec, limits, settings.language
         self._fetched = Budget.with_reserve()
-        self._decoder_count, self._images_in_progress = settings.usable_threads, 0
+        self._decoder_count, self._image_calls = settings.usable_threads, 0
         self._towers: dict[str, Unloadable[Any]] = {}
         if limits.allow_hosts:
             self._fetcher  # noqa: B018  (a mistake in the hosts must show at the start)
@@ -52,7 +59,7 @@ class Preprocess(Stage):
 
     @property
     def is_working(self) -> bool:
-        return bool(self._images_in_progress) or any(tower.is_loading for tower in self._towers.values())
+        return bool(self._image_calls) or any(tower.is_loading for tower in self._towers.values())
 
     def status(self) -> dict[str, Any]:
         return {"decoders": self._decoder_count}
@@ -68,9 +75,13 @@ class Preprocess(Stage):
                 )
         if texts := [item for item in pending(request) if item.modality == "text"]:
             await self._tokenize(texts, language_of(request, self._language))
-        images = [item for item in pending(request) if item.modality == "image"]
-        preview_side = int(parameter(request, PREVIEW) or 0)
-        await asyncio.gather(*(self._decode(item, caller_of(request), preview_side) for item in images))
+        if images := [item for item in items if item.modality == "image" and is_pending(item)]:
+            self._image_calls += 1
+            try:
+                async with self._towers["image"].use() as decoders:
+                    await self._decode(images, decoders, caller_of(request), parameter(request, PREVIEW))
+            finally:
+                self._image_calls -= 1
 
     async def close(self) -> None:
         if "_fetcher" in vars(self):
@@ -90,37 +101,41 @@ class Preprocess(Stage):
                     set_tags(item, tokens=tokens.count, truncated=tokens.truncated)
                     replace_content(item, "tensor", tokens.ids)
 
-    async def _decode(self, item: Doc, caller: Caller, preview_side: int) -> None:
-        self._images_in_progress += 1
-        try:
-            async with AsyncExitStack() as held:
-                source = await self._source(item, caller, held)
-                decoders = await held.enter_async_context(self._towers["image"].use())
-                pixels = await decoders.submit(source, caller)
+    async def _decode(self, items: list[Doc], decoders: Decoders, caller: Caller, preview_side: Any) -> None:
+        files = [
+            None if item.uri or item.HasField("tensor") else shared_image(item) or item.blob for item in items
+        ]
+        # Files are handed over at once, with no task for each.
+        started = [
+            self._decode_other(item, decoders, caller) if file is None else decoders.submit(file, caller)
+            for item, file in zip(items, files, strict=True)
+        ]
+        outcomes: list[Any] = await asyncio.gather(*started, return_exceptions=True)
+        for item, file, outcome in zip(items, files, outcomes, strict=True):
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
                 if preview_side:
-                    file = source.read_file() if isinstance(source, SharedImage) else item.blob
-                    jpeg = await decoders.decode(Preview(file, preview_side), caller)
+                    data = file.file.read() if isinstance(file, SharedImage) else item.blob
+                    jpeg = await decoders.decode(Preview(data, int(preview_side)), caller)
                     set_tags(item, preview=base64.b64encode(jpeg.data).decode())
-        except Exception as error:
-            fail(item, as_service_error(error, "preprocess"))
-        else:
-            replace_content(item, "tensor", _IN_SHARED_MEMORY if isinstance(source, SharedImage) else pixels)
-        finally:
-            self._images_in_progress -= 1
+            except Exception as error:
+                fail(item, as_service_error(error, "preprocess"))
+            else:
+                replace_content(item, "tensor", _IN_SHARED_MEMORY if outcome is None else outcome)
 
-    async def _source(self, item: Doc, caller: Caller, held: AsyncExitStack) -> Source:
+    async def _decode_other(self, item: Doc, decoders: Decoders, caller: Caller) -> Pixels:
         if item.HasField("tensor"):
-            return read_array(item.tensor)
-        if not item.uri:
-            return shared_image(item) or item.blob
+            return await decoders.submit(read_array(item.tensor), caller)
         if is_data_uri(item.uri):
-            return decode_data_uri(item.uri)
+            return await decoders.submit(decode_data_uri(item.uri), caller)
 
         async def make_room(size: int) -> None:
             share = self._fetched.capped(size / self._limits.max_bytes_in_flight)
             held.enter_context(await self._fetched.take(share, caller, passer=caller))
 
-        return await self._fetcher.fetch(item.uri, make_room)
+        with ExitStack() as held:
+            return await decoders.submit(await self._fetcher.fetch(item.uri, make_room), caller)
 
     @cached_property
     def _fetcher(self) -> "ImageFetcher":

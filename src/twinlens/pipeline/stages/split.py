@@ -14,6 +14,7 @@ from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import ENCODE, RANK, Doc, Request
 from twinlens.wire.requests import DROP_IMAGE_CONTENT, add_docs, docs_of, parameter
 from twinlens.wire.scoring import pair_bias
+from twinlens.wire.shared_memory import Span
 
 
 class Split(Stage):
@@ -46,6 +47,8 @@ class Split(Stage):
             for doc in docs:
                 doc.ClearField("blob")
                 doc.ClearField("tensor")
+                if Span.parse(doc.uri):
+                    doc.ClearField("uri")
         envelope = Doc(id=ENVELOPE, modality=ENVELOPE)
         add_docs(envelope.chunks, docs_of(request))
         write_array(envelope.tensor, item_of_slot)
