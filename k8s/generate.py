@@ -59,7 +59,11 @@ def render(flow: Path, base: str | None = None) -> dict[str, str]:
         raise ServiceError(Code.SETUP, "take index out of the Flow: its URL comes from a Secret")
 
     files = {
-        "shared.yaml": [_namespace(), _model_claim(len(topology.models)), *_network_policies()],
+        "shared.yaml": [
+            _namespace(),
+            _model_claim(len(topology.models)),
+            *_network_policies(topology.deployments),
+        ],
         "gateway.yaml": [*_service_and_budget(GATEWAY), *_workload(settings, GATEWAY, GATEWAY, replicas=2)],
     }
     ours = [each for each in topology.deployments if not each.entry.external]
@@ -277,18 +281,27 @@ def _model_claim(models: int) -> Manifest:
     return _object("v1", "PersistentVolumeClaim", f"{NAME}-model", _labels(), spec)
 
 
-def _network_policies() -> list[Manifest]:
+def _network_policies(stages: list[Deployment]) -> list[Manifest]:
     gateway = {"podSelector": {"matchLabels": _labels(GATEWAY)}}
     monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
     grpc, http = {"port": GRPC_PORT}, {"port": HTTP_PORT}
 
-    def policy(name: str, labels: dict[str, str], rules: list[Manifest]) -> Manifest:
-        spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": rules}
+    def pods_in(role: str) -> Manifest:
+        names = [_dns_label(each.name) for each in stages if each.role == role]
+        among = {"key": "app.kubernetes.io/component", "operator": "In", "values": names}
+        return {"matchExpressions": [among], "matchLabels": _labels()}
+
+    def policy(
+        name: str, labels: dict[str, str], rules: list[Manifest], pods: Manifest | None = None
+    ) -> Manifest:
+        spec = {"podSelector": pods or {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": rules}
         return _object("networking.k8s.io/v1", "NetworkPolicy", name, labels, spec)
 
     inner = [{"from": [gateway], "ports": [grpc]}, {"from": [monitoring], "ports": [http]}]
+    pixels = [{"from": [{"podSelector": pods_in("preprocess")}], "ports": [grpc]}]
     return [
         policy(NAME, _labels(), inner),
+        policy(f"{NAME}-pixels", _labels(), pixels, pods_in("encode")),
         policy(_name(GATEWAY), _labels(GATEWAY), [{"ports": [grpc, http]}]),
     ]
 

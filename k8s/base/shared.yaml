@@ -50,6 +50,36 @@ spec:
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
+  name: twinlens-pixels
+  labels:
+    app.kubernetes.io/name: twinlens
+spec:
+  podSelector:
+    matchExpressions:
+    - key: app.kubernetes.io/component
+      operator: In
+      values:
+      - encode
+    matchLabels:
+      app.kubernetes.io/name: twinlens
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchExpressions:
+        - key: app.kubernetes.io/component
+          operator: In
+          values:
+          - preprocess
+        matchLabels:
+          app.kubernetes.io/name: twinlens
+    ports:
+    - port: 51000
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
   name: twinlens-gateway
   labels:
     app.kubernetes.io/name: twinlens

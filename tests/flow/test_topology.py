@@ -1,6 +1,7 @@
 """Flows as users write them, and mistakes in setting one up."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -141,6 +142,45 @@ def test_encode_replicas_elsewhere_join_a_flow_and_it_outlives_them(serving, cli
             assert 0 < far.metric("twinlens_items_total") < len(images)
             far_machine.close()
             np.testing.assert_allclose(joined.encode(images), client.encode(images), atol=1e-4)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+def test_pixels_go_straight_to_encode_replicas_elsewhere_and_losing_one_costs_nothing(
+    serving, client, tmp_path, how
+):
+    with ExitStack() as machines:
+        first, second, decoding = (
+            machines.enter_context(serving(f"--stage={stage}", TWINLENS_API_KEY="k"))
+            for stage in ("encode", "encode", "preprocess")
+        )
+
+        def at(*stages):
+            ports = [int(each.grpc.rpartition(":")[2]) for each in stages]
+            return {"external": True, "host": "127.0.0.1", "port": ports}
+
+        def forwarded():
+            return float(
+                re.search(r"\ntwinlens_forwarded_total.* (\S+)", decoding.get("/metrics", "k")[1])[1]
+            )
+
+        def encode():
+            np.testing.assert_allclose(far.encode(images), expected, atol=1e-5)
+            return forwarded()
+
+        flow, images = (
+            write_flow(tmp_path, preprocess=at(decoding), encode=at(first, second)),
+            [*map(png, range(96))],
+        )
+        server, expected = machines.enter_context(serving(flow, TWINLENS_API_KEY="k")), client.encode(images)
+        far = machines.enter_context(Client(server.grpc, api_key="k"))
+        eventually(lambda: encode() > 20)
+        stream, before = far.stream(images * 5), forwarded()
+        head = next(stream)
+        os.kill(first.pids["encode/rep-0"], how)
+        np.testing.assert_allclose([each.vector for each in (head, *stream)], [*expected] * 5, atol=1e-5)
+        assert encode() > before
+        if how == signal.SIGSTOP:
+            os.kill(first.pids["encode/rep-0"], signal.SIGCONT)
 
 
 def test_a_key_from_a_template_is_the_variables_value(serving, tmp_path):

@@ -25,7 +25,7 @@ class Numbers(Stage):
     """An item's vector is the number in its content. "slow" waits to be let go, and "crash" loses the call."""
 
     def __init__(self):
-        self.seen, self.waiting, self.let_go = [], 0, asyncio.Event()
+        self.seen, self.calls, self.waiting, self.let_go = [], 0, 0, asyncio.Event()
 
     def status(self):
         return {"batch": {"image": 1, "text": 1}, "concurrency": 1, "device": "made up"}
@@ -33,6 +33,7 @@ class Numbers(Stage):
     async def process(self, request):
         contents = [item.text or item.uri or item.blob.decode() for item in pending(request)]
         self.seen += contents
+        self.calls += 1
         if "crash" in contents:
             raise CallLost(Code.UNAVAILABLE, "it stopped")
         if any("slow" in content for content in contents):
@@ -128,6 +129,14 @@ def test_shared_memory_is_used_again_unless_a_replica_may_still_write_there(lose
     pipeline = Pipeline(links, spec, ModelSettings(), shares_memory=True)
     asyncio.run(run())
     assert len(set(link.stage.seen)) == segments
+
+
+def test_items_that_preprocess_has_had_encoded_are_not_sent_to_encode_again(stage):
+    stages = {"split": Split(100), "preprocess": stage, "encode": (encode := Numbers()), "rank": Rank()}
+    links = [_DirectLink(role, each) for role, each in stages.items()]
+    pipeline = Pipeline(links, ModelSpec("m", 1, None, None, 10.0, -1.0, "f"), ModelSettings())
+    assert asyncio.run(numbers(pipeline, [Doc(blob=b"1"), Doc(blob=b"2")])) == [1, 2]
+    assert not encode.calls
 
 
 def test_mixed_candidates_are_refused_before_any_is_encoded(pipeline, stage):

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from twinlens.gateway import guard
 from twinlens.gateway.admission import Admission, Load
@@ -12,14 +13,15 @@ from twinlens.gateway.on_demand import OnDemand
 from twinlens.pipeline.endpoints import read_endpoint, resolve_model
 from twinlens.pipeline.items import rough_count
 from twinlens.pipeline.pipeline import Pipeline
+from twinlens.pipeline.settings import ModelSettings
 from twinlens.pipeline.topology import Deployment, Topology
-from twinlens.runtime.auth import stage_key
 from twinlens.runtime.launcher import GatewayPlan
 from twinlens.runtime.pool import Pool
+from twinlens.runtime.replica import stage_metadata
 from twinlens.system import metrics
 from twinlens.system.long_work import run_aside_if_many
 from twinlens.wire.errors import Code, ServiceError
-from twinlens.wire.messages import FINGERPRINT_KEY, Request
+from twinlens.wire.messages import Request
 from twinlens.wire.requests import (
     ITEM_ERRORS,
     MODEL,
@@ -64,24 +66,24 @@ class Service:
                 self._pools[first.name] = self._new_pool(first, targets, fingerprint)
             return self._pools[first.name]
 
+        def pipeline(model: str, settings: ModelSettings) -> Pipeline:
+            pools, spec = [*map(pool, topology.stages_of(model))], plan.models[model].spec
+            made = Pipeline(pools, spec, settings, shares_memory=topology.shares_memory(model))
+            for first, second in pairwise(pools):
+                if (first.role, second.role) == ("preprocess", "encode") and not made.shares_memory:
+                    first.onward = second
+            return made
+
         # The first is the default.
-        self.pipelines = {
-            name: Pipeline(
-                [*map(pool, topology.stages_of(name))],
-                plan.models[name].spec,
-                settings,
-                shares_memory=topology.shares_memory(name),
-            )
-            for name, settings in topology.models.items()
-            if not topology.immich
-        }
+        models = {} if topology.immich else topology.models
+        self.pipelines = {name: pipeline(name, settings) for name, settings in models.items()}
         self.on_demand: OnDemand | None = None
         if topology.immich:
             shared = {each.name: pool([each]) for each in topology.standing}
             self.on_demand = OnDemand(topology, topology.immich, shared, self._new_pool)
 
     def _new_pool(self, first: Deployment, targets: list[str], fingerprint: str) -> Pool:
-        metadata = (FINGERPRINT_KEY, fingerprint), ("authorization", stage_key(self.settings.key) or "")
+        metadata = stage_metadata(self.settings.key, fingerprint)
         return Pool(first.name, first.role, targets, metadata, self.settings.restart_wait)
 
     @property

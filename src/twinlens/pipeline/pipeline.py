@@ -15,7 +15,7 @@ from typing import Any
 
 from twinlens.model.spec import ModelSpec, Tower
 from twinlens.pipeline.failed_documents import FailedDocuments
-from twinlens.pipeline.items import fail, language_of, name_caller, name_model, pending
+from twinlens.pipeline.items import fail, is_pending, language_of, name_caller, name_model, pending
 from twinlens.pipeline.kept_images import KeptImages
 from twinlens.pipeline.link import CallLost, Link, Message, as_request
 from twinlens.pipeline.settings import ModelSettings
@@ -45,7 +45,7 @@ class Pipeline:
         self, links: Sequence[Link], spec: ModelSpec, settings: ModelSettings, *, shares_memory: bool = False
     ) -> None:
         """`links` are in the Flow's order. With `shares_memory`, images reach the stages by reference."""
-        self._spec, self._shares_memory = spec, shares_memory and can_share()
+        self._spec, self.shares_memory = spec, shares_memory and can_share()
         scoring = spec.logit_scale, spec.logit_bias
         self.info = ModelInfo(spec.name, spec.fingerprint, spec.dimensions, *scoring, [*settings.towers])
         roles = [link.role for link in links]
@@ -53,7 +53,7 @@ class Pipeline:
         self._before, self._between, self._after = links[:split], links[split + 1 : rank], links[rank + 1 :]
         self._split, self._encode, self._rank = links[split], links[roles.index("encode")], links[rank]
         # Whether a caller may leave its files in shared memory. A user's executor would not find them there.
-        self.takes_references = self._shares_memory and not self._before
+        self.takes_references = self.shares_memory and not self._before
         self._segments, self._requests = Segments(), 0
         # The items between split and rank, by kind. URLs have their own, so that a slow host holds up no file.
         self._windows: dict[str, Budget] = defaultdict(partial(Budget, reserve=_RESERVE))
@@ -134,6 +134,9 @@ class Pipeline:
         message: Message = request
         endpoint, items = request.header.exec_endpoint, max(1, len(docs_of(request)))
         for link in links:
+            # Preprocess may have sent the items on to encode itself.
+            if link.role == "encode" and not any(map(is_pending, docs_of(as_request(message)))):
+                continue
             if link.role not in (None, "index"):
                 message = await link.call(message, kind, items, attempts)
             elif link.serves(endpoint):
@@ -199,9 +202,7 @@ class Pipeline:
         piece = Request()
         piece.CopyFrom(blank)
         add_docs(docs_of(piece), items)
-        with (
-            self._sharing(docs_of(piece), kept) if self._shares_memory and kind == "image" else nullcontext()
-        ):
+        with self._sharing(docs_of(piece), kept) if self.shares_memory and kind == "image" else nullcontext():
             kept.put_back(docs_of(piece))
             finished = docs_of(await self._through(self._between, piece, kind, _PIECE_ATTEMPTS))
         if [each.id for each in finished] != [each.id for each in items]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from twinlens.pipeline.flow_file import Role
-from twinlens.pipeline.link import CallLost, Message
+from twinlens.pipeline.link import CallLost, Message, as_request
 from twinlens.runtime.ports import join_address
 from twinlens.runtime.replica import Metadata, Replica
 from twinlens.system import metrics
@@ -28,6 +28,8 @@ class Pool:
         # Those that a user's executor adds. They are remembered while it restarts.
         self.endpoints: set[str] = set()
         self.losses = 0
+        # The stage to which this one's replicas send pixels themselves. See `Forwarder`.
+        self.onward: Pool | None = None
         self._serves_all = True
         self._targets = targets
         self._metadata = metadata
@@ -67,11 +69,20 @@ class Pool:
         return self.ready
 
     async def call(self, message: Message, kind: str, items: int, attempts: int) -> bytes:
+        if not (self.onward and self.onward.ready and kind != "text"):
+            return await self._call(message, kind, items, attempts)
+        target = _soonest(self.onward.ready, kind, items)
+        (request := as_request(message)).header.target_executor = target.address
+        with target.working_on(kind, items):
+            return await self._call(request, kind, items, attempts)
+
+    async def _call(self, message: Message, kind: str, items: int, attempts: int) -> bytes:
         request = message if isinstance(message, bytes) else message.SerializeToString()
         while True:
             replica = _soonest(await self.wait_ready(), kind, items)
             try:
-                return await replica.call(request, kind, items)
+                with replica.working_on(kind, items):
+                    return await replica.call(request)
             except ServiceError as error:
                 if error.code not in (Code.UNAVAILABLE, Code.TIMEOUT):
                     raise

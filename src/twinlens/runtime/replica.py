@@ -1,19 +1,21 @@
-"""One replica of a stage, as the gateway sees it."""
+"""One replica of a stage, as its caller sees it."""
 
 import asyncio
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
+from twinlens.runtime.auth import stage_key
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD
 from twinlens.runtime.streams import GrpcStream, Stream, Streams
 from twinlens.runtime.unix_sockets import UnixStream
 from twinlens.system.logs import log
-from twinlens.wire.messages import UNARY_METHOD
+from twinlens.wire.messages import FINGERPRINT_KEY, UNARY_METHOD
 from twinlens.wire.rpc import CHANNEL_OPTIONS, from_rpc_error
 
 Metadata = tuple[tuple[str, str], ...]
@@ -23,6 +25,10 @@ _SILENCE_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.05
 # A replica that looked slow gets no work, and so no new timing, unless the old one expires.
 _TIMING_LIFETIME_SECONDS = 10.0
+
+
+def stage_metadata(key: str | None, fingerprint: str = "") -> Metadata:
+    return (FINGERPRINT_KEY, fingerprint), ("authorization", stage_key(key) or "")
 
 
 def open_channel(address: str) -> Any:
@@ -56,17 +62,21 @@ class Replica:
         seconds, measured = self._timings[kind]
         return seconds if time.monotonic() - measured < _TIMING_LIFETIME_SECONDS else None
 
-    async def call(self, request: bytes, kind: str, items: int) -> bytes:
+    async def call(self, request: bytes) -> bytes:
+        return await self._streams.call(request)
+
+    @contextmanager
+    def working_on(self, kind: str, items: int) -> Iterator[None]:
+        """Counts them as in flight, and learns from the time that they take."""
         self.items_in_flight += items
         queued, started = self.items_in_flight, time.monotonic()
         try:
-            reply = await self._streams.call(request)
+            yield
         finally:
             self.items_in_flight -= items
         now = time.monotonic()
         seconds = (now - started) / queued
         self._timings[kind] = (0.7 * (self.seconds_per_item(kind) or seconds) + 0.3 * seconds, now)
-        return reply
 
     async def metrics(self) -> bytes:
         return await read_metrics(self._channel, self._metadata)

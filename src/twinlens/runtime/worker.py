@@ -15,7 +15,9 @@ from twinlens.pipeline.stages import build_stage
 from twinlens.pipeline.topology import Deployment, Topology
 from twinlens.runtime.auth import check_key, stage_key
 from twinlens.runtime.deadline import Deadline
+from twinlens.runtime.forwarding import Forwarder
 from twinlens.runtime.ports import join_address, listen_on
+from twinlens.runtime.replica import stage_metadata
 from twinlens.runtime.rpc_server import METRICS_METHOD, WATCH_METHOD, RpcServer, metadata, write_metrics
 from twinlens.runtime.unix_sockets import UnixServer
 from twinlens.system import metrics
@@ -64,6 +66,9 @@ class Worker:
             self._stage = UsersExecutor(entry, topology.folder, plan.name, entry.replicas or 1)
             self._process = self._stage.process
         self._status = {"name": plan.name, "stage": entry.role or entry.name, **self._stage.status()}
+        self._forwarder: Forwarder | None = None
+        if entry.role == "preprocess" and (spec := self._stage.spec):
+            self._forwarder = Forwarder(stage_metadata(topology.server.key, spec.fingerprint))
         self._unix_server: UnixServer | None = None
         if sys.platform == "linux" and not topology.server.stage:
             self._unix_server = UnixServer(entry.name, lambda data: self._answer(parse_request(data)))
@@ -111,6 +116,8 @@ class Worker:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._deadline.tick(_TICK_SECONDS)
+            if self._forwarder:
+                await self._forwarder.drop_unused()
             was_unloaded, is_unloaded = is_unloaded, self._stage.is_unloaded
             if is_unloaded and not was_unloaded:
                 release_code_pages()
@@ -132,6 +139,8 @@ class Worker:
     async def _answer(self, request: Request) -> bytes:
         with metrics.STAGE_SECONDS.time():
             await self._deadline.run(self._process(request))
+        if self._forwarder and request.header.target_executor:
+            return await self._forwarder.forward(request)
         return request.SerializeToString()
 
     async def _watch(self, context: Any) -> None:

@@ -41,6 +41,7 @@ ADMITTED = Gauge(
 )
 READY_REPLICAS = Gauge("twinlens_ready_replicas", "Replicas that take work", ["of"], registry=_registry)
 RETRIES = Counter("twinlens_retries", "Calls lost with a replica and sent again", ["of"], registry=_registry)
+FORWARDED = Counter("twinlens_forwarded", "Calls sent straight on to encode", registry=_registry)
 
 
 def as_request_error(raised: Exception, where: str) -> ServiceError:
