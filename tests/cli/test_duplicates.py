@@ -122,10 +122,10 @@ def test_a_file_that_kills_its_decoder_costs_only_itself(groups, photo, monkeypa
     groups()
     exchange = decoders._Process.exchange
 
-    def crashing(process, source):
-        if source.startswith(b"\xff\xd8"):
+    def crashing(process, sources):
+        if any(source.startswith(b"\xff\xd8") for source in sources):
             process._process.kill()
-        return exchange(process, source)
+        return exchange(process, sources)
 
     monkeypatch.setattr(decoders._Process, "exchange", crashing)
     assert groups() == [["c.bmp", "a.png"]]

@@ -15,17 +15,28 @@ from tests.cli.test_embed_again import resave
 from tests.fixtures.commands import save_photos
 from tests.fixtures.servers import png
 from tests.inputs.pictures import scene
+from twinlens.collection.entries import Entry
 
 
 @pytest.fixture
-def embed(command, sent):
+def embed(command, sent, monkeypatch):
     """Gives the names of what it had to encode."""
+
+    names, read = {}, Entry.read
+
+    def noting_names(entry):
+        _, content = found = read(entry)
+        names[id(content)] = Path(entry.path).name
+        return found
+
+    monkeypatch.setattr(Entry, "read", noting_names)
 
     def run(*paths):
         sent.clear()
+        names.clear()
         outcome = command("embed", *paths, "-o", "out.npz")
         assert outcome.status == 0, outcome
-        return [getattr(item, "name", item) for item in sent]
+        return [item if isinstance(item, str) else names[id(item)] for item in sent]
 
     return run
 
@@ -215,3 +226,12 @@ def test_what_the_first_release_may_have_got_wrong_is_encoded_again_once(embed):
     assert again == [name for name in everything if not name.startswith("plain")]
     assert len(names()) == len(everything)
     assert embed("photos", "labels.txt") == []
+
+
+def test_large_files_among_small_ones_keep_their_names_and_are_known_by_their_content(embed, client):
+    for seed, name in enumerate(save_photos("photos", range(30))):
+        Path(name).write_bytes(png(seed) + bytes(600_000 * (seed % 12 < 10)))
+    assert len(embed("photos")) == 30
+    shutil.copy("photos/0003.png", "photos/copy.png")
+    assert embed("photos") == []
+    check(client, "photos")

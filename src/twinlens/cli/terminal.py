@@ -14,7 +14,7 @@ T = TypeVar("T")
 # The exit status when some inputs could not be read, and the rest were done.
 SOME_UNREADABLE = 3
 
-_LINE_SECONDS = 10
+_UPDATE_SECONDS, _LINE_SECONDS = 0.1, 10
 _MOST_CUTS_LISTED = 10
 # Controls, line breaks, changes of direction, and the bytes of names that are not UTF-8.
 _ACTIVE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,13 +41,16 @@ class Bar:
 
     def __init__(self) -> None:
         self._action: str | None = None
-        self._done = 0
+        self._done, self.seconds = 0, 0.0
         self._shown = ExitStack()
 
     def show(self, action: str, done: int, total: int) -> None:
         if action != self._action or done < self._done:
             self._begin(action, total)
-        self._done, self.seconds = done, time.monotonic() - self._started
+        self._done, now = done, time.monotonic() - self._started
+        if now < self.seconds + _UPDATE_SECONDS and 0 < done < total:
+            return
+        self.seconds = now
         self.rate = f"{done / self.seconds:,.1f}/s"
         self._bar.update(self._task, completed=done, description=self.rate)
         if not self._bar.console.is_interactive and self.seconds >= self._last_line + _LINE_SECONDS:
@@ -64,6 +67,7 @@ class Bar:
 
         self.close()
         self._action, self._done, self._started, self._last_line = action, 0, time.monotonic(), 0.0
+        self.seconds = 0.0
         console = Console(stderr=True, soft_wrap=True)
         columns = action, BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
         self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)

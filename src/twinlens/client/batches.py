@@ -25,8 +25,8 @@ _LEAST_IN_FLIGHT = 4
 # A text costs little to send, and labels in one request share one encoding of their query.
 _TEXTS_PER_IMAGE = {ENCODE: 4, RANK: 32}
 _PROGRESS_SECONDS = 0.25
-# Files are read on threads once one has been slow, by its size or its disk. For the others, threads would cost more.
-_READERS, _SLOW_READ_SECONDS = 4, 0.001
+# Files are read on threads once most have been slow, by their size or their disk. Otherwise threads cost more.
+_READERS, _SLOW_READ_SECONDS, _MORE_SLOW_THAN_QUICK = 4, 0.001, 3
 
 
 class Transport(Protocol):
@@ -99,6 +99,7 @@ class Batches:
         self._modalities: set[Modality] = set()
         self._sent: deque[_Sent] = deque()
         self._readers: ThreadPoolExecutor | None = None
+        self._slow_reads = 0
         self._reading: deque[Future[_Entry]] = deque()
         self._segments = Segments()
         self._open: list[_Entry] = []
@@ -136,7 +137,9 @@ class Batches:
         self._take_files()
         started = time.perf_counter()
         entry = self._read_item(item)
-        if is_file and self._added and time.perf_counter() - started > _SLOW_READ_SECONDS:
+        is_slow = is_file and time.perf_counter() - started > _SLOW_READ_SECONDS
+        self._slow_reads = max(0, self._slow_reads + (1 if is_slow else -is_file))
+        if self._slow_reads == _MORE_SLOW_THAN_QUICK and not self._readers:
             self._readers = ThreadPoolExecutor(_READERS, "twinlens-read")
         self._append(entry)
 

@@ -103,7 +103,7 @@ class Changes:
         if found := self._with_stamp(f"{now.status}:{now.inode}:"):
             entry = entry._replace(stamp=found[0].stamp)
         elif self._with_stamp(f"{now.status.partition('-')[0]}-"):
-            entry = entry.with_digest()
+            entry, _ = entry.read()
             digest = Stamp.parse(entry.stamp).digest or None
             found = self._find("digest = ? AND inode = ?", digest, now.inode) or self._find(
                 "digest = ?", digest

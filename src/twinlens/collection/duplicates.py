@@ -48,7 +48,7 @@ def sketch(entry: Entry, squares: Squares) -> Record:
         grade = 0 if image.mode == "P" else 2 if image.format in ("PNG", "TIFF", "BMP") else 1
         with suppress(Exception):  # damaged EXIF raises any type
             grade += 2 * (ExifTags.Base.Model in Image.Image.getexif(image))
-        tags = {"stamp": entry.with_digest().stamp, "header": [*image.size, grade]}
+        tags = {"stamp": entry.with_digest(data).stamp, "header": [*image.size, grade]}
     # The store scales vectors to unit length. The last number keeps the scale.
     return Record(entry.path, np.append(brightness, 1), tags)
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -77,13 +76,17 @@ class Entry(NamedTuple):
         """With the same key, and a stamp that nothing matches."""
         return self._replace(stamp="" if self.path else self.key)
 
-    def with_digest(self) -> Self:
-        """Reads the file. If that fails, so will encoding it, which is where it is reported."""
-        if self.path:
-            with suppress(OSError), Path(self.path).open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-                return self._replace(stamp=str(Stamp.parse(self.stamp)._replace(digest=digest)))
-        return self
+    def with_digest(self, content: bytes) -> Self:
+        digest = hashlib.sha256(content).hexdigest()[:24]
+        return self._replace(stamp=str(Stamp.parse(self.stamp)._replace(digest=digest)))
+
+    def read(self) -> tuple[Self, bytes | Path]:
+        """A file's entry with its digest, and its content. On failure its path, for which the client says why."""
+        try:
+            with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path costs as much as the read)
+                return self.with_digest(content := file.readall()), content
+        except OSError:
+            return self, Path(self.path)
 
 
 def real_path(file: Path) -> str:

@@ -1,14 +1,11 @@
 """Reads new and changed files into the stores, and remembers those that cannot be read."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice, tee
 from pathlib import Path
-from typing import TypeVar
 
 from twinlens.client.session import Session
 from twinlens.collection.duplicates import SKETCH_SIDE, sketch
@@ -18,11 +15,8 @@ from twinlens.collection.pixels import Squares
 from twinlens.index import Record
 from twinlens.model import cache
 from twinlens.pipeline.settings import Limits
-from twinlens.system.cpus import usable_cpus
+from twinlens.system.threads import in_threads
 from twinlens.wire.errors import Code, ServiceError
-
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
 
 # The cause may pass: a decoder that ran out of time on a busy machine, or an older twinlens.
 _FAULT_SECONDS = 24 * 3600
@@ -130,14 +124,3 @@ class Indexing:
         written, self._unwritten, self._written_at = self._unwritten, [], time.monotonic()
         for entry, _, _ in written:
             self.done(entry, True)
-
-
-def in_threads(job: Callable[[_In], _Out], items: Iterable[_In]) -> Generator[tuple[_In, _Out], None, None]:
-    """Each item with its result, in order. Only a few are begun ahead of the reader."""
-    with ThreadPoolExecutor(usable_cpus()) as threads:
-        begun = ((item, threads.submit(job, item)) for item in items)
-        ahead = deque(islice(begun, 2 * usable_cpus()))
-        while ahead:
-            item, result = ahead.popleft()
-            ahead.extend(islice(begun, 1))
-            yield item, result.result()

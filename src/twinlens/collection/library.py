@@ -19,12 +19,13 @@ from twinlens.client.session import Session
 from twinlens.collection.duplicates import SKETCHES, Copies
 from twinlens.collection.entries import Entry, Stamp, to_blob
 from twinlens.collection.file_store import FileStore, prefixes
-from twinlens.collection.indexing import Faults, Indexing, in_threads
+from twinlens.collection.indexing import Faults, Indexing
 from twinlens.collection.pixels import SIDE, Squares
 from twinlens.collection.walk import Walk
 from twinlens.index import Owner
 from twinlens.model.spec import TOWERS, Tower
 from twinlens.pipeline.settings import Limits, from_variables
+from twinlens.system.threads import in_threads
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.requests import ModelInfo
 

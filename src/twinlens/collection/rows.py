@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import twinlens
 from twinlens.collection.entries import Entry
@@ -12,7 +11,18 @@ from twinlens.collection.entries import Entry
 if TYPE_CHECKING:
     from twinlens.client.results import Vector
     from twinlens.client.session import Session
-    from twinlens.collection.sources import Report
+
+T = TypeVar("T")
+
+
+class Report(Protocol):
+    """Is told of progress, and of bad inputs as they turn up, so that no list of them grows in memory."""
+
+    def cannot_read(self, name: str, cause: object) -> None: ...
+
+    def was_cut(self, text: str) -> None: ...
+
+    def progress(self, items: Iterator[T], total: int) -> Iterator[T]: ...
 
 
 class Row(NamedTuple):
@@ -25,11 +35,12 @@ class Row(NamedTuple):
     error: str = ""
 
     @classmethod
-    def of_source(cls, entry: Entry, text: str) -> "Row":
+    def of_source(cls, source: tuple[Entry, str]) -> "Row":
+        entry, text = source
         if not entry.stamp:
             return cls(entry, entry.name, {}, text)
-        item = Path(entry.path) if entry.path else twinlens.Text(text)
-        return cls(entry.with_digest(), entry.name, {entry.kind: item})
+        entry, item = entry.read() if entry.path else (entry, twinlens.Text(text))
+        return cls(entry, entry.name, {entry.kind: item})
 
 
 class Outcome(NamedTuple):
@@ -39,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 def encode(
-    client: "Session", rows: Iterable[Row], report: "Report"
+    client: "Session", rows: Iterable[Row], report: Report
 ) -> Generator[tuple[Entry, Outcome], None, None]:
     """Every row's outcome, in order."""
     sent: deque[Row] = deque()

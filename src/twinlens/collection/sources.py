@@ -2,33 +2,25 @@
 
 import os
 import sqlite3
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-import twinlens
-from twinlens.collection.entries import Entry, from_blob, from_row, real_path, to_blob, to_row
+from twinlens.collection.entries import Entry, Stamp, from_blob, from_row, real_path, to_blob, to_row
 from twinlens.collection.lists import LIST_SUFFIX, is_list, path_in, read_lines
+from twinlens.collection.rows import Report, Row, encode
 from twinlens.collection.walk import Walk, image_stamp
+from twinlens.system.threads import in_threads
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.items import Modality
 
 if TYPE_CHECKING:
-    from twinlens.client.results import Embedding, Vector
+    from twinlens.client.results import Vector
     from twinlens.client.session import Session
 
-
-class Report(Protocol):
-    """Is told of progress, and of bad inputs as they turn up, so that no list of them grows in memory."""
-
-    def cannot_read(self, name: str, cause: object) -> None: ...
-
-    def was_cut(self, text: str) -> None: ...
-
-    def progress(self, items: Iterator["Embedding"], total: int) -> Iterator["Embedding"]: ...
+_READERS, _LARGE_FILE = 4, 500_000
 
 
 class Sources:
@@ -73,24 +65,18 @@ class Sources:
         else:
             self._add_image(str(Path(name)), real_path(Path(name)), f", nor a list named *{LIST_SUFFIX}")
 
-    def encode(self, client: "Session") -> Generator[tuple[Entry, "Vector"], None, None]:
+    def rows(self) -> Iterator[Row]:
+        """Large files are read and hashed on threads. For the others, threads would cost more."""
+        for is_large, run in groupby(self, lambda source: _is_large(source[0])):
+            if is_large:
+                yield from (row for _, row in in_threads(Row.of_source, run, _READERS))
+            else:
+                yield from map(Row.of_source, run)
+
+    def encode(self, client: "Session") -> Iterator[tuple[Entry, "Vector"]]:
         """The vectors of the good sources, in order."""
-        sent: deque[Entry] = deque()
-
-        def items() -> Iterator[Path | str]:
-            for entry, text in self:
-                sent.append(entry)
-                yield Path(entry.path) if entry.path else twinlens.Text(text)
-
-        for embedding in self._report.progress(client.stream(items()), len(self)) if self else ():
-            entry = sent.popleft()
-            if embedding.vector is None:
-                cause = str(embedding.error).removeprefix(f"cannot read {entry.path}: ")
-                self._report.cannot_read(entry.name, cause)
-                continue
-            if embedding.truncated:
-                self._report.was_cut(entry.name)
-            yield entry, embedding.vector
+        outcomes = self._report.progress(encode(client, self.rows(), self._report), len(self)) if self else ()
+        return ((entry, vector) for entry, outcome in outcomes for vector in outcome.vectors.values())
 
     def _add(self, entry: Entry, text: str = "") -> None:
         self.kinds.add(entry.kind)
@@ -120,6 +106,10 @@ class Sources:
                 self._add_image(str(path), real_path(path), hint)
             else:
                 self.add_text(line)
+
+
+def _is_large(entry: Entry) -> bool:
+    return bool(entry.path and entry.stamp) and Stamp.parse(entry.stamp).size > _LARGE_FILE
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from pathlib import Path
 from twinlens.collection.columns import Columns
 from twinlens.collection.datasets import Table, tables_in
 from twinlens.collection.output import Output
-from twinlens.collection.rows import Row
-from twinlens.collection.sources import Report, Sources
+from twinlens.collection.rows import Report, Row
+from twinlens.collection.sources import Sources
 from twinlens.collection.tables import DAMAGE
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.items import Modality
@@ -60,7 +60,7 @@ class Work:
         return done, left
 
     def rows(self) -> Iterator[Row]:
-        yield from (Row.of_source(*source) for source in self._sources)
+        yield from self._sources.rows()
         for table in self.tables:
             with self._reading(table.path):
                 for row in () if table in self._done else table.rows():
