@@ -115,6 +115,7 @@ def run(setup: Setup) -> list[dict[str, Any]]:
         far_client.transport.shares_memory, web = False, Poster(server.http)
         ways = {
             "": client.encode,
+            ", one at a time": lambda work: list(map(client.encode, work)),
             ", sent whole": far_client.encode,
             ", HTTP form": lambda work: list(callers.map(web.form, work)),
             ", HTTP JSON": lambda work: list(callers.map(web.json, work)),
@@ -124,10 +125,13 @@ def run(setup: Setup) -> list[dict[str, Any]]:
             for name, jpegs in samples.items():
                 # On every core at once, as the server's decoders are.
                 ms = mean(bare.map(bare_ms, [jpegs] * cores, [setup.seconds] * cores))
-                for way, send in ways.items():
+                for way, send in list(ways.items())[: 1 if "1920" in name else None]:
                     row = measure(send, cycle(jpegs), 2 * len(jpegs), setup.seconds, pids)
                     rounds[name + way].append(row | {"bare decode, ms": ms})
-            rounds["Short text"].append(measure(client.encode, workload.prompts(), 2048, setup.seconds, pids))
+            for way in list(ways)[:2]:
+                rounds[f"Short text{way}"].append(
+                    measure(ways[way], workload.prompts(), 1024, setup.seconds, pids)
+                )
     columns = next(iter(rounds.values()))[0]
     return [
         {

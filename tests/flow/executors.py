@@ -11,6 +11,7 @@ from docarray import DocumentArray
 from jina import Executor, requests
 
 from twinlens.executors import Encode, Preprocess
+from twinlens.wire.arrays import read_array, write_array
 from twinlens.wire.requests import docs_of
 
 
@@ -90,3 +91,10 @@ class CuedEncode(Encode):
         for tower, loaded in self.stage._towers.items():
             loaded.value._backends[tower] = Device(loaded.value._backends[tower])
             loaded.value.encode(tower, self.stage._model.reference(tower).inputs[:1])
+
+
+class InvertingEncode(Encode):
+    async def process(self, request):
+        for doc in docs_of(request):
+            write_array(doc.tensor, 255 - read_array(doc.tensor))
+        await super().process(request)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.fixtures.checkpoints import reference_image_vectors
-from tests.fixtures.servers import picture, png, request_of, send
+from tests.fixtures.servers import picture, png, request_of, send, write_flow
 from twinlens import Client
 from twinlens.wire.messages import Doc
 from twinlens.wire.shared_memory import Segment, Span, can_share
@@ -76,3 +76,10 @@ def test_a_reference_cannot_lead_to_a_file_nor_past_the_limit_on_bytes(server, t
             with pytest.raises(grpc.RpcError) as caught:
                 send(server.grpc, request_of([Doc(uri=str(forged))]))
             assert caught.value.code().name == status
+
+
+def test_a_subclass_of_encode_finds_the_pixels_in_its_items(serving, client, tmp_path):
+    flow = write_flow(tmp_path, encode={"uses": "tests.flow.executors.InvertingEncode"})
+    plain = picture(1, (32, 32))
+    with serving(flow) as server, Client(server.grpc) as inverting:
+        np.testing.assert_allclose(inverting.encode(plain), client.encode(255 - np.asarray(plain)), atol=1e-5)

@@ -85,6 +85,7 @@ def test_dropping_it_ends_its_decoders(load):
     ("settings", "message"),
     [
         ({"precison": "int8"}, "did you mean 'precision'"),
+        ({"max_matches": 5}, "unknown setting 'max_matches'"),
         ({"backend": "openvino,onnxruntime"}, "one back end"),
     ],
 )

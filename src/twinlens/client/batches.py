@@ -57,16 +57,7 @@ class BaseSession:
             raise ValueError("batch_size and in_flight must be at least 1")
 
     def new_request(self, endpoint: str, parameters: dict[str, Any]) -> Request:
-        """A request for the chosen model, in whose reply a bad item carries its own error."""
-        parameters = {requests.ITEM_ERRORS: True, **parameters}
-        if self.language:
-            parameters.setdefault(requests.LANGUAGE, self.language)
-        if model := parameters.pop(requests.MODEL, None) or self.model:
-            if endpoint in (ENCODE, RANK):
-                endpoint = f"{endpoint}/{model}"
-            else:
-                parameters[requests.MODEL] = model
-        return requests.new_request(endpoint, **parameters)
+        return requests.new_model_request(endpoint, self.model, self.language, parameters)
 
 
 class _Entry(NamedTuple):

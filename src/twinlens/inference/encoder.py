@@ -43,6 +43,12 @@ class Choice:
         return self.text_backend if tower == "text" and self.text_backend else self.backend
 
 
+def describe_towers(descriptions: Mapping[Tower, str]) -> str:
+    if len(distinct := set(descriptions.values())) == 1:
+        return distinct.pop()
+    return ", ".join(f"{description} for {tower}s" for tower, description in descriptions.items())
+
+
 class Encoder:
     """Safe to call from many threads. No item's vector depends on the others in its batch."""
 
@@ -76,10 +82,7 @@ class Encoder:
 
     @property
     def description(self) -> str:
-        descriptions = {tower: backend.description for tower, backend in self._backends.items()}
-        if len(set(descriptions.values())) == 1:
-            return descriptions.popitem()[1]
-        return ", ".join(f"{description} for {tower}s" for tower, description in descriptions.items())
+        return describe_towers({tower: backend.description for tower, backend in self._backends.items()})
 
     @property
     def concurrency(self) -> int:

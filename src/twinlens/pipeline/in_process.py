@@ -24,6 +24,8 @@ from twinlens.pipeline.stages import Stage, build_stage
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Request
 
+_ONLY_A_SERVERS = ("index", "max_items", "max_matches", "max_nesting", "max_items_in_flight")
+
 
 def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Session:
     """A model in this process, with the client's methods, such as `encode` and `rank`. Threads may share it.
@@ -31,7 +33,7 @@ def load(model: str | os.PathLike[str] | None = None, **settings: Any) -> Sessio
     `settings` are those of the server that concern the model or its inputs, such as `backend`, `precision` and
     `towers`. Closing it, or dropping it, gives its memory back.
     """
-    refuse_unknown_keys(settings, [name for name in STAGE_FIELDS if name != "index"], "setting")
+    refuse_unknown_keys(settings, [name for name in STAGE_FIELDS if name not in _ONLY_A_SERVERS], "setting")
     values = from_variables() | settings
     # A server's variable may list several, of which the first is the default.
     values["model"] = (

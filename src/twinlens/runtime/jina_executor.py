@@ -5,6 +5,7 @@ environment variables, reads snapshot files on request, always reports itself he
 """
 
 import logging
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from jina.serve.runtimes.worker.request_handling import WorkerRequestHandler
 from jina.types.request.data import DataRequest
 
 from twinlens.pipeline.flow_file import Entry
-from twinlens.pipeline.stages import Stage
+from twinlens.pipeline.stages import Encode, Stage
 from twinlens.system.logs import as_service_error
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Request
@@ -36,8 +37,10 @@ def _how_to_load(entry: Entry, folder: Path) -> dict[str, Any]:
     }
 
 
-def load_subclass(entry: Entry, folder: Path, name: str, stage: Stage) -> StageExecutor:
-    """A user's subclass of one of our executors, around a stage that is already built."""
+def load_subclass(
+    entry: Entry, folder: Path, name: str, stage: Stage
+) -> Callable[[Request], Coroutine[Any, Any, None]]:
+    """The `process` of a user's subclass of one of our executors, around a stage that is already built."""
     runtime_args = {"name": name, "workspace": entry.workspace, "stage": stage}
     executor = BaseExecutor.load_config(entry.uses, runtime_args=runtime_args, **_how_to_load(entry, folder))
     if not isinstance(executor, StageExecutor) or executor.role != entry.role:
@@ -46,7 +49,13 @@ def load_subclass(entry: Entry, folder: Path, name: str, stage: Stage) -> StageE
         )
     if {method.fn.__module__ for method in executor.requests.values()} - _USUAL_MODULES:
         raise ServiceError(Code.SETUP, "its own @requests methods would never be called: override `process`")
-    return executor
+
+    async def process(request: Request) -> None:
+        if isinstance(stage, Encode) and type(executor).process is not StageExecutor.process:
+            stage.fetch_pixels(request)
+        await executor.process(request)
+
+    return process
 
 
 class UsersExecutor(Stage):

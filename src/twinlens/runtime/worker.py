@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -55,11 +56,11 @@ class Worker:
         # Our own stages run without Jina, which would add a second to each start.
         if entry.role:
             self._stage = build_stage(entry.role, plan.settings, limits, plan.model)
-            self._process = self._stage.process
+            self._process: Callable[[Request], Coroutine[Any, Any, None]] = self._stage.process
             if not entry.own_class or entry.py_modules:
                 from twinlens.runtime.jina_executor import load_subclass
 
-                self._process = load_subclass(entry, topology.folder, plan.name, self._stage).process
+                self._process = load_subclass(entry, topology.folder, plan.name, self._stage)
         else:
             from twinlens.runtime.jina_executor import UsersExecutor
 

@@ -1,6 +1,6 @@
 """What twinlens reads from a request and adds to a reply, beyond the documents' own fields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import ListValue, Struct
 
 from .errors import Code, ServiceError
-from .messages import Doc, Request
+from .messages import ENCODE, RANK, Doc, Request
 
 # Parameters of a request.
 DROP_IMAGE_CONTENT = "drop_image_content"
@@ -67,6 +67,19 @@ def new_request(endpoint: str, /, **parameters: Any) -> Request:
     request.header.exec_endpoint = endpoint
     request.parameters.update(parameters)
     return request
+
+
+def new_model_request(
+    endpoint: str, model: str | None, language: str | None, parameters: Mapping[str, Any]
+) -> Request:
+    """One in whose reply a bad item carries its own error. A model or language among the parameters wins."""
+    given = {ITEM_ERRORS: True, **({LANGUAGE: language} if language else {}), **parameters}
+    if model := given.pop(MODEL, None) or model:
+        if endpoint in (ENCODE, RANK):
+            endpoint = f"{endpoint}/{model}"
+        else:
+            given[MODEL] = model
+    return new_request(endpoint, **given)
 
 
 def docs_of(request: Request) -> Any:

@@ -13,7 +13,7 @@ from twinlens.system.long_work import run_aside_if_many
 from twinlens.wire.errors import ServiceError
 from twinlens.wire.items import read_item, well_formed
 from twinlens.wire.messages import Doc, Request
-from twinlens.wire.requests import DROP_IMAGE_CONTENT, ITEM_ERRORS, LANGUAGE, error_of, new_request
+from twinlens.wire.requests import DROP_IMAGE_CONTENT, error_of, new_model_request
 
 _ITEM_SCHEMA = {
     "title": "Item",
@@ -38,11 +38,10 @@ class ModelRequest(Shape):
     language: str | None = None
     """Of the texts, such as de or pt-BR. Only NLLB's models read it."""
 
-    def start(self, endpoint: str) -> Request:
+    def start(self, endpoint: str, **parameters: Any) -> Request:
         """A request whose reply carries each bad item's error on the item, and no images."""
-        endpoint = f"{endpoint}/{well_formed(self.model)}" if self.model else endpoint
-        language = {LANGUAGE: well_formed(self.language)} if self.language else {}
-        return new_request(endpoint, **{ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True}, **language)
+        model, language = (each and well_formed(each) for each in (self.model, self.language))
+        return new_model_request(endpoint, model, language, {DROP_IMAGE_CONTENT: True, **parameters})
 
 
 async def to_docs(items: list[Any], field: str, limits: Limits, modality: Tower | None = None) -> list[Doc]:

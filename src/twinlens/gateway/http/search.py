@@ -12,18 +12,7 @@ from twinlens.gateway.http.replies import Shape
 from twinlens.gateway.http.routes import Call, example, new_router
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc
-from twinlens.wire.requests import (
-    DROP_IMAGE_CONTENT,
-    ITEM_ERRORS,
-    LANGUAGE,
-    MODEL,
-    add_docs,
-    docs_of,
-    error_of,
-    new_request,
-    tags_of,
-    was_cut,
-)
+from twinlens.wire.requests import add_docs, docs_of, error_of, tags_of, was_cut
 from twinlens.wire.search import DEFAULT_LIMIT, DELETE, INDEX, SEARCH, hits_of
 
 posted = new_router(posted=True)
@@ -39,10 +28,7 @@ class _Asked(ModelRequest):
         return post.PostRequest if "data" in fields else cls
 
     async def send(self, call: Call, endpoint: str, docs: list[Doc], **parameters: Any) -> Any:
-        parameters |= {ITEM_ERRORS: True, DROP_IMAGE_CONTENT: True, MODEL: self.model}
-        if self.language:
-            parameters[LANGUAGE] = self.language
-        request = new_request(endpoint, **as_json(parameters, "the request"))
+        request = self.start(endpoint, **as_json(parameters, "the request"))
         add_docs(docs_of(request), docs)
         return docs_of(await call.answer(await call.check(request)))
 

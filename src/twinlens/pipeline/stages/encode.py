@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinlens.inference.batcher import Batcher, Vector
-from twinlens.inference.encoder import Encoder
+from twinlens.inference.encoder import Encoder, describe_towers
 from twinlens.inference.selection import Choice, choose
 from twinlens.model import Model
 from twinlens.model.spec import Tower
@@ -18,7 +18,7 @@ from twinlens.pipeline.settings import ModelSettings
 from twinlens.pipeline.stages.base import Stage
 from twinlens.system.idle import Unloadable
 from twinlens.system.logs import as_service_error
-from twinlens.wire.arrays import read_array
+from twinlens.wire.arrays import read_array, write_array
 from twinlens.wire.errors import Code, ServiceError
 from twinlens.wire.messages import Doc, Request
 
@@ -60,7 +60,7 @@ class Encode(Stage):
         self._batcher = Batcher(batch_sizes, concurrency)
         self._device_fault: str | None = None
         self._status = {
-            "device": _joined(descriptions),
+            "device": describe_towers(descriptions),
             "passed_over": choice.passed_over,
             "batch": batch_sizes,
             "concurrency": concurrency,
@@ -99,6 +99,12 @@ class Encode(Stage):
         for tower in self._towers.values():
             tower.close()
 
+    def fetch_pixels(self, request: Request) -> None:
+        """Out of shared memory and into the items, for code that expects them there."""
+        for item in filter(shared_image, pending(request)):
+            write_array(item.tensor, self._input(item))
+            item.parent_id = ""
+
     def _input(self, item: Doc) -> NDArray[Any]:
         if shared := shared_image(item):
             return np.frombuffer(shared.pixels.read(), np.uint8).reshape(self._model.spec.image.size, -1, 3)
@@ -118,9 +124,3 @@ class Encode(Stage):
                 fail(item, ServiceError(Code.INTERNAL, error.message))
         else:
             replace_content(item, "embedding", vector)
-
-
-def _joined(descriptions: dict[Tower, str]) -> str:
-    if len(set(descriptions.values())) == 1:
-        return descriptions.popitem()[1]
-    return ", ".join(f"{description} for {tower}s" for tower, description in descriptions.items())
