@@ -99,7 +99,7 @@ def run(setup: Setup) -> list[dict[str, Any]]:
     def photos(count: int, *size: tuple[int, int]) -> list[bytes]:
         return list(islice(workload.photos(setup.photos, *size), count))
 
-    large = [noisy(each, quality=88) for each in photos(6, (4000, 3000))]
+    large = [noisy(each, quality=88) for each in photos(12, (4000, 3000))]
     samples = {
         "500x375 JPEG": photos(256),
         "1920x1440 JPEG": photos(40, (1920, 1440)),

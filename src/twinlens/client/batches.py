@@ -20,7 +20,9 @@ from .files import attach
 from .items import Item, is_one_item, modality_of, to_doc, to_doc_or_file
 
 # A request closes at this many bytes, so that it stays far below the server's limit.
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 16 << 20
+# For each decoder, a large photo at work and one waiting. The server admits at least as much.
+_BYTES_PER_DECODER = 8 << 20
 _LEAST_IN_FLIGHT = 4
 # A text costs little to send, and labels in one request share one encoding of their query.
 _TEXTS_PER_IMAGE = {ENCODE: 4, RANK: 32}
@@ -217,12 +219,16 @@ class Batches:
 
     def _are_enough(self) -> bool:
         """Whether as many requests are in flight as were asked for, or else as keep the server busy."""
-        transport, in_flight = self._session.transport, self._session.in_flight
-        return len(self._sent) >= (in_flight or _LEAST_IN_FLIGHT) and (
-            in_flight is not None
-            or sum(len(each.entries) for each in self._sent) >= 2 * transport.capacity.depth
-            or sum(each.size for each in self._sent)
-            >= max(_LEAST_IN_FLIGHT, transport.capacity.decoders) * _BATCH_BYTES
+        capacity, count = self._session.transport.capacity, len(self._sent)
+        if self._session.in_flight:
+            return count >= self._session.in_flight
+        if (
+            sum(each.size for each in self._sent)
+            >= max(_LEAST_IN_FLIGHT, capacity.decoders) * _BYTES_PER_DECODER
+        ):
+            return count > 1
+        return (
+            count >= _LEAST_IN_FLIGHT and sum(len(each.entries) for each in self._sent) >= 2 * capacity.depth
         )
 
     def _flush(self) -> None:
