@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from twinlens.backends.machine import needs_narrow_int8
-from twinlens.model import fp16, int8, int8_fusion, load_model
+from twinlens.model import fp16, int8, load_model
 from twinlens.model.feed import Feed
 from twinlens.model.graph import Graph, port
 from twinlens.model.spec import TOWERS
@@ -48,16 +48,6 @@ def test_all_but_one_layer_of_an_exported_transformer_become_int8(exported, tmp_
     graph.save(tmp_path / "int8.onnx")
     assert sum(w.size for w in int8_weights(tmp_path / "int8.onnx")) == 7 * 64 * 64 + 4 * 64 * 128
     assert cosines(run(tmp_path / "int8.onnx", {"x": x}), expected).min() > 0.999
-
-
-def test_fusing_int8_layers_leaves_their_answers(exported, tmp_path):
-    path, x, expected = exported
-    int8.quantize(graph := Graph.load(path, "int8"), narrow=True)
-    graph.save(tmp_path / "plain.onnx")
-    int8_fusion.fuse(graph := Graph.load(tmp_path / "plain.onnx", "fused"))
-    graph.save(tmp_path / "fused.onnx")
-    assert not [node for node in graph.nodes if node.op_type == "Div" and node.name.startswith("int8/")]
-    assert cosines(run(tmp_path / "fused.onnx", {"x": x}), expected).min() > 0.999
 
 
 def test_an_exported_transformer_becomes_fp16(exported, tmp_path):

@@ -4,7 +4,6 @@ import ctypes
 import shutil
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -95,10 +94,7 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
         options.optimized_model_filepath = str(folder / "packed.onnx")
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
-        with TemporaryDirectory(dir=folder) as scratch:
-            _session(
-                _fused(graph(), Path(scratch)) if placement.precision == "int8" else graph(), options, _CPU
-            )
+        _session(graph(), options, _CPU)
 
     packed = compiled(model, tower, placement, pack)
     source, sessions = _graph_in(packed) if packed else graph(), []
@@ -112,15 +108,6 @@ def _cpu_sessions(model: Model, tower: Tower, placement: Placement) -> tuple[Ses
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         sessions.append(_session(source, options, _CPU))
     return sessions[0], sessions[-1]
-
-
-def _fused(int8: Path, folder: Path) -> Path:
-    from twinlens.model.graph import Graph
-    from twinlens.model.int8_fusion import fuse
-
-    fuse(graph := Graph.load(int8, "fused"))
-    graph.save(folder / int8.name)
-    return folder / int8.name
 
 
 def _accelerator_session(model: Model, tower: Tower, placement: Placement) -> Session:
