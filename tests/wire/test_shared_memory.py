@@ -33,6 +33,16 @@ def test_a_late_writer_cannot_reach_the_next_segment_nor_a_reference_any_other_f
     assert ((tmp_path / "file").read_bytes(), current.read()) == (b"precious", b"new")
 
 
+def test_what_is_kept_is_bounded_even_while_it_holds_something_small():
+    segments, in_use, kept = Segments(), [], 0
+    for _ in range(20):
+        (large := Segment()).reserve(100 << 20)
+        segments.give_back(large, is_unused=True)
+        in_use.append(segments.take())
+        kept += in_use[-1] is large
+    assert kept == 2
+
+
 def test_another_users_memory_is_out_of_reach(monkeypatch):
     span, other = (_segment := Segment()).add(b"mine"), os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other)

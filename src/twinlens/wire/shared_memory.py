@@ -17,7 +17,7 @@ from .errors import Code, ServiceError
 _REFERENCE = re.compile(
     r"shared-memory:(/proc/\d{1,9}/fd/\d{1,9})/([0-9a-f]{32})/(\d{1,15})/(\d{1,15})", re.ASCII
 )
-_LARGEST_KEPT = 32 << 20
+_MOST_KEPT_BYTES = 256 << 20
 
 
 class Span(NamedTuple):
@@ -91,21 +91,24 @@ class Segments:
 
     def __init__(self) -> None:
         self._spare: list[Segment] = []
+        # The size of each that has been kept, spare or in use again. None shrinks.
+        self._sizes: dict[Segment, int] = {}
 
     def take(self) -> Segment:
         return self._spare.pop() if self._spare else Segment()
 
     def give_back(self, segment: Segment, *, is_unused: bool) -> None:
         """Unless it is certain that no other process still works on it, it is closed."""
-        if is_unused and segment.used <= _LARGEST_KEPT:
-            segment.used = 0
+        size = max(self._sizes.pop(segment, 0), segment.used)
+        if is_unused and size + sum(self._sizes.values()) <= _MOST_KEPT_BYTES:
+            self._sizes[segment], segment.used = size, 0
             self._spare.append(segment)
         else:
             segment.close()
 
     def close(self) -> None:
         while self._spare:
-            self._spare.pop().close()
+            self.give_back(self._spare.pop(), is_unused=False)
 
 
 @cache
