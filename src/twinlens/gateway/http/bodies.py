@@ -1,6 +1,7 @@
 """Reads a request's body, as JSON or as a form, in bounded memory and time."""
 
 import asyncio
+import io
 import json
 import logging
 from collections.abc import AsyncGenerator
@@ -62,23 +63,22 @@ async def read_body(
     headers = request.headers
     declared = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
     check_size(declared or 0, limits)
-    chunks, arrived, length = request.stream(), [], 0
+    arrived, chunks = io.BytesIO(), request.stream()
 
     async def read_past(size: int, transfer: Transfer | None = None) -> bool:
         """False if the body ends first."""
-        nonlocal length
         now = asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS) as timer:
-                while length <= size:
+                while arrived.tell() <= size:
                     if (chunk := await anext(chunks, None)) is None:
                         return False
-                    arrived.append(chunk)
-                    check_size(length := length + len(chunk), limits)
+                    arrived.write(chunk)
+                    check_size(arrived.tell(), limits)
                     earned = len(chunk) / _SLOWEST_BYTES_PER_SECOND
                     timer.reschedule(min((timer.when() or 0) + earned, now() + _PATIENCE_SECONDS))
                     if transfer:
-                        transfer.done = length / size
+                        transfer.done = arrived.tell() / size
         except TimeoutError:
             raise Refusal(408, Code.TIMEOUT, "the body arrived too slowly", {"Connection": "close"}) from None
         return True
@@ -91,8 +91,7 @@ async def read_body(
                 if not await read_past(size, transfer):
                     break
 
-    data = b"".join(arrived)
-    arrived.clear()
+    data = arrived.getvalue()
     # Anything else is taken for JSON, which `curl -d` sends under another name.
     if headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return Body(await _parse_form(headers, data, limits.max_items), len(data))
