@@ -38,10 +38,11 @@ class Bar:
     _bar: Any
     _task: Any
     _last_line: float
+    seconds: float
 
     def __init__(self) -> None:
         self._action: str | None = None
-        self._done, self.seconds = 0, 0.0
+        self._done = 0
         self._shown = ExitStack()
 
     def show(self, action: str, done: int, total: int) -> None:

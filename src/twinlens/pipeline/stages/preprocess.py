@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from twinlens.backends.machine import decoding_card
-from twinlens.inputs.decoders import Decoders, Pixels
+from twinlens.inputs.decoders import Decoders, Source
 from twinlens.inputs.spec import Preview, SharedImage
 from twinlens.model import Model
 from twinlens.pipeline.items import (
@@ -79,7 +79,8 @@ class Preprocess(Stage):
             self._image_calls += 1
             try:
                 async with self._towers["image"].use() as decoders:
-                    await self._decode(images, decoders, caller_of(request), parameter(request, PREVIEW))
+                    how = decoders, caller_of(request), int(parameter(request, PREVIEW) or 0)
+                    await asyncio.gather(*(self._decode(item, *how) for item in images))
             finally:
                 self._image_calls -= 1
 
@@ -101,41 +102,33 @@ class Preprocess(Stage):
                     set_tags(item, tokens=tokens.count, truncated=tokens.truncated)
                     replace_content(item, "tensor", tokens.ids)
 
-    async def _decode(self, items: list[Doc], decoders: Decoders, caller: Caller, preview_side: Any) -> None:
-        files = [
-            None if item.uri or item.HasField("tensor") else shared_image(item) or item.blob for item in items
-        ]
-        # Files are handed over at once, with no task for each.
-        started = [
-            self._decode_other(item, decoders, caller) if file is None else decoders.submit(file, caller)
-            for item, file in zip(items, files, strict=True)
-        ]
-        outcomes: list[Any] = await asyncio.gather(*started, return_exceptions=True)
-        for item, file, outcome in zip(items, files, outcomes, strict=True):
-            try:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                if preview_side:
-                    data = file.file.read() if isinstance(file, SharedImage) else item.blob
-                    jpeg = await decoders.decode(Preview(data, int(preview_side)), caller)
-                    set_tags(item, preview=base64.b64encode(jpeg.data).decode())
-            except Exception as error:
-                fail(item, as_service_error(error, "preprocess"))
-            else:
-                replace_content(item, "tensor", _IN_SHARED_MEMORY if outcome is None else outcome)
+    async def _decode(self, item: Doc, decoders: Decoders, caller: Caller, preview_side: int) -> None:
+        try:
+            with ExitStack() as held:
+                source = await self._source(item, caller, held)
+                pixels = await decoders.submit(source, caller)
+            if preview_side:
+                file = source.file.read() if isinstance(source, SharedImage) else item.blob
+                jpeg = await decoders.decode(Preview(file, preview_side), caller)
+                set_tags(item, preview=base64.b64encode(jpeg.data).decode())
+        except Exception as error:
+            fail(item, as_service_error(error, "preprocess"))
+        else:
+            replace_content(item, "tensor", _IN_SHARED_MEMORY if isinstance(source, SharedImage) else pixels)
 
-    async def _decode_other(self, item: Doc, decoders: Decoders, caller: Caller) -> Pixels:
+    async def _source(self, item: Doc, caller: Caller, held: ExitStack) -> Source:
         if item.HasField("tensor"):
-            return await decoders.submit(read_array(item.tensor), caller)
+            return read_array(item.tensor)
+        if not item.uri:
+            return shared_image(item) or item.blob
         if is_data_uri(item.uri):
-            return await decoders.submit(decode_data_uri(item.uri), caller)
+            return decode_data_uri(item.uri)
 
         async def make_room(size: int) -> None:
             share = self._fetched.capped(size / self._limits.max_bytes_in_flight)
             held.enter_context(await self._fetched.take(share, caller, passer=caller))
 
-        with ExitStack() as held:
-            return await decoders.submit(await self._fetcher.fetch(item.uri, make_room), caller)
+        return await self._fetcher.fetch(item.uri, make_room)
 
     @cached_property
     def _fetcher(self) -> "ImageFetcher":
